@@ -1,0 +1,1 @@
+"""Compare devices by training the same models on each."""

@@ -1,0 +1,1 @@
+"""The study file: its keys, their spellings, and reading it."""

@@ -1,0 +1,59 @@
+"""What all sections of a study file share."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from devicebench.config import spellings
+from devicebench.errors import suggest
+
+Name = Annotated[str, BeforeValidator(spellings.name)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(spellings.number)]
+PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(spellings.number)]
+Amount = Annotated[float, Field(ge=0), BeforeValidator(spellings.number)]
+PositiveAmount = Annotated[float, Field(gt=0), BeforeValidator(spellings.number)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(spellings.number)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(spellings.duration)]
+
+# Keys that are no near miss of ours, or that belong in another section.
+HINTS = {
+    "lr": "Write it as optimizer: {lr: ...} in an experiment.",
+    "learning_rate": "Write it as optimizer: {lr: ...} in an experiment.",
+    "momentum": "Write it as optimizer: {name: sgd, momentum: ...} in an experiment.",
+    "epochs": "It belongs in each experiment.",
+    "batch_size": "It belongs in each experiment.",
+    "price": "Write it as price_per_hour in a device.",
+    "partition": "Write it as cluster: {partition: ...}.",
+    "gpu_model": "Write it as cluster: {gpu_model: ...}.",
+}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+    )
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """Turn this section's shorthands into its keys."""
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            unknown = [
+                f"unknown key '{key}'. {HINTS.get(key) or suggest(str(key), cls.model_fields)}"
+                for key in value
+                if key not in cls.model_fields
+            ]
+            if unknown:
+                raise ValueError(" Also: ".join(unknown))
+            # A key with nothing after it means its default.
+            value = {key: item for key, item in value.items() if item is not None}
+        return cls.expand(value)

@@ -1,0 +1,69 @@
+"""Reading study files. We parse them ourselves because Snakemake's parser hides duplicate keys."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from devicebench.config.settings import Settings
+from devicebench.errors import UserError
+
+
+def load_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Settings:
+    """Later files override earlier ones, and `overrides` (from --config) all of them."""
+    raw: dict[str, Any] = {}
+    for layer in [*map(read_yaml, files), overrides or {}]:
+        raw = _merged(raw, layer)
+    try:
+        return Settings.model_validate(raw)
+    except ValidationError as error:
+        origin = " and ".join([*map(str, files), *(["--config"] if overrides else [])])
+        raise UserError("\n".join([f"in {origin}:", *map(_explain, error.errors())])) from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = YAML(typ="safe", pure=True).load(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"cannot read the study file {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
+    except MarkedYAMLError as error:
+        problem = str(error.problem).partition(" with value")[0]
+        fix = (
+            "Keep one." if isinstance(error, DuplicateKeyError) else "Check brackets, quotes and indentation."
+        )
+        raise UserError(f"{path}, line {error.problem_mark.line + 1}: {problem}. {fix}") from None
+    except (YAMLError, ValueError) as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(
+            f"{path} holds no keys. A study needs at least: experiments: [{{model: ..., dataset: ...}}]"
+        )
+    return content
+
+
+def _merged(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in layer.items():
+        below = result.get(key)
+        result[key] = _merged(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+    return result
+
+
+def _explain(problem: ErrorDetails) -> str:
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    if problem["type"] == "value_error":
+        cause = problem["msg"].removeprefix("Value error, ")
+    elif problem["type"] == "missing":
+        cause = "this is required. Add it."
+    elif problem["type"] in ("model_type", "dict_type"):
+        cause = f"expected keys and values, as in {{key: value}}, not {problem['input']!r}."
+    else:
+        cause = f"{problem['msg'].replace('Input should', 'this should')} (found {problem['input']!r})."
+    return f"{key.lstrip('.').replace('.[key]', '')}: {cause}".removeprefix(": ")

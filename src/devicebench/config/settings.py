@@ -1,0 +1,224 @@
+"""The keys of a study file, but for those of its experiments."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from devicebench.config import spellings
+from devicebench.config.base import Amount, Count, Name, PositiveAmount, PositiveCount, Seconds, Section
+from devicebench.config.experiment import Experiments, Modes
+from devicebench.config.spellings import choice, listed
+from devicebench.errors import suggest
+
+BUILT_IN_DATASETS = ("sample", "mnist", "fashion-mnist", "cifar10", "cifar100")
+
+
+def _web_address(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.netloc:
+        raise ValueError(f"'{url}' is not an http or https address. For a folder on disk, use path instead.")
+    return url.strip().rstrip("/") + "/"
+
+
+def _scheduler_word(text: str) -> str:
+    if not re.fullmatch(r"[\w.,:+@=&|*/\[\]-]+", text):
+        raise ValueError(
+            f"'{text}' holds characters that no scheduler accepts here. Remove spaces and quotes."
+        )
+    return text
+
+
+SchedulerWord = Annotated[str, AfterValidator(_scheduler_word)]
+
+
+class Cluster(Section):
+    """What to ask a scheduler for. Ignored on one machine."""
+
+    partition: SchedulerWord | None = None
+    """The partition or queue."""
+    account: SchedulerWord | None = None
+    gpu_model: SchedulerWord | None = None
+    nodelist: SchedulerWord | None = None
+    constraint: SchedulerWord | None = None
+    exclusive: bool | None = None
+    cores: PositiveCount | None = None
+    """Cores to request. By default as many as the device's threads."""
+    memory: Annotated[str, AfterValidator(lambda text: f"{spellings.megabytes(text)}M")] | None = None
+    runtime: Annotated[str, BeforeValidator(lambda text: f"{spellings.time_with_unit(text):.0f}s")] | None = (
+        None
+    )
+
+
+class Device(Section):
+    name: Name = "cpu"
+    kind: Annotated[Literal["cpu", "cuda"], BeforeValidator(choice("cpu", "cuda"))] = "cpu"
+    index: Count | None = None
+    """The first GPU to use, among those that the job can see."""
+    count: PositiveCount = 1
+    """GPUs, or CPU processes."""
+    parallel: Annotated[Literal["ddp", "dp"], BeforeValidator(choice("ddp", "dp"))] | None = None
+    threads: PositiveCount | None = None
+    """CPU threads per process."""
+    time_limit: Seconds | None = None
+    price_per_hour: Amount | None = None
+    cluster: Cluster = Cluster()
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            if shorthand := spellings.device_shorthand(value):
+                return shorthand
+            raise ValueError(
+                f"'{value}' is not a device. {suggest(value, ['auto', 'cpu', 'cuda', 'cuda:1'])} "
+                "To give a device a name of your own, write {name: ..., kind: cuda}."
+            )
+        if not isinstance(value, dict):
+            return value
+        name = str(value.get("name", ""))
+        if ":" in name and (shorthand := spellings.device_shorthand(name)):
+            value = shorthand | value | {"name": shorthand["name"]}
+        # Whoever forgets `kind` on what is plainly a GPU must not get the CPU.
+        signs = "index" in value or value.get("parallel") == "dp" or "gpu_model" in str(value.get("cluster"))
+        guess = "cuda" if signs or re.search("gpu|cuda", name.lower()) else "cpu"
+        if shorthand := spellings.device_shorthand(str(value.get("kind", guess))):
+            value = {"index": shorthand.get("index")} | value | {"kind": shorthand["kind"]}
+        if str(value.get("count", 1)) != "1":
+            value = {"parallel": "ddp"} | value
+        parts = {"kind": "{}", "index": "-{}", "count": "-x{}", "parallel": "-{}", "threads": "-{}thread"}
+        default = "".join(
+            form.format(value[key]) for key, form in parts.items() if value.get(key) is not None
+        )
+        return {"name": spellings.path_safe(default)} | value
+
+    @model_validator(mode="after")
+    def _fits_kind(self) -> Self:
+        if self.kind == "cpu" and self.parallel == "dp":
+            raise ValueError("parallel: dp needs kind: cuda. For CPU processes, use parallel: ddp.")
+        if self.kind == "cpu" and self.index is not None:
+            raise ValueError("index chooses a GPU. Remove it, or set kind: cuda.")
+        return self
+
+    @property
+    def processes(self) -> int:
+        return self.count if self.parallel == "ddp" else 1
+
+
+class Dataset(Section):
+    path: str | None = None
+    """A local copy. Its format is recognised from what is there."""
+    mirrors: Annotated[list[Annotated[str, AfterValidator(_web_address)]], BeforeValidator(listed)] = []
+    """Folders on the web to try before the public mirrors."""
+    public_mirrors: bool = True
+    timeout: Seconds = 30.0
+    """How long a mirror may stay silent."""
+    size: tuple[PositiveCount, PositiveCount] | None = None
+    """One side, or height and width."""
+    channels: Annotated[Literal[1, 3], BeforeValidator(lambda value: int(choice("1", "3")(value)))] | None = (
+        None
+    )
+    test_fraction: Annotated[float, Field(gt=0, lt=1), BeforeValidator(spellings.share)] = 0.2
+    """The share of each class to hold out when the data has no test split."""
+    split_seed: Count = 0
+    skip_unreadable: bool = False
+    max_unpacked_gb: PositiveAmount = 100.0
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _two_sides(cls, value: Any) -> Any:
+        sides = re.split(r"\s*[x,]\s*", value.lower()) if isinstance(value, str) else listed(value)
+        return [*sides, *sides] if len(sides) == 1 else sides
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if not (self.path or self.mirrors or self.public_mirrors):
+            raise ValueError("with public_mirrors: false there is nowhere to get it. Add mirrors or a path.")
+        return self
+
+
+class Container(Section):
+    """The image of container mode."""
+
+    image: str | None = None
+    """A ready image, by path or URI, in place of building one."""
+    torch: Annotated[str, Field(pattern=r"^2\.(9|1[0-4])\.\d+$")] = "2.14.1"
+    torch_build: Annotated[str, Field(pattern=r"^(default|cpu|cu\d+)$")] = "default"
+    """default, cpu, or a CUDA build such as cu126."""
+    bootstrap: Annotated[
+        Literal["docker", "debootstrap"], BeforeValidator(choice("docker", "debootstrap"))
+    ] = "docker"
+    mirror: Annotated[str, AfterValidator(_web_address)] | None = None
+    """Debian's mirror for debootstrap. By default the host's."""
+
+
+class Settings(Section):
+    results: Annotated[str, Field(min_length=1)] = "results"
+    cache: Annotated[str, Field(min_length=1)] | None = None
+    """By default DEVICEBENCH_CACHE, or ~/.cache/devicebench."""
+    devices: Annotated[list[Device], Field(min_length=1)] | None = None
+    """A list, or auto."""
+    modes: Modes = ["baseline", "tuned"]
+    repeats: PositiveCount = 3
+    seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(spellings.number)] = 0
+    time_limit: Seconds | None = None
+    probe: bool = True
+    """Measure each device's first call and ceiling."""
+    datasets: dict[Name, Dataset] = Field(default_factory=dict)
+    experiments: Experiments
+    cluster: Cluster = Cluster()
+    container: Container = Container()
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _auto(cls, value: Any) -> Any:
+        devices = spellings.words(value)
+        if not any(spellings.folded(device) == "auto" for device in devices):
+            return devices
+        if len(devices) > 1:
+            raise ValueError("auto stands alone. Write devices: auto, or name every device.")
+        return None
+
+    @field_validator("datasets", mode="before")
+    @classmethod
+    def _built_in_spellings(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        names = [spellings.known_spelling(name, BUILT_IN_DATASETS) or name for name in value]
+        return {
+            name: item or {} for name, item in zip(spellings.distinct(names), value.values(), strict=True)
+        }
+
+    @model_validator(mode="after")
+    def _names_agree(self) -> Self:
+        for key, names in [
+            ("devices", [device.name for device in self.devices or []]),
+            ("experiments", [experiment.name for experiment in self.experiments]),
+            ("datasets", list(self.datasets)),
+        ]:
+            # Names become folders, and some file systems ignore case.
+            folded = [name.casefold() for name in names]
+            if twice := [name for name in names if folded.count(name.casefold()) > 1]:
+                raise ValueError(f"{key}: two are named '{twice[0]}'. Give each a name of its own.")
+        for name, dataset in self.datasets.items():
+            if dataset.path is None and name not in BUILT_IN_DATASETS:
+                raise ValueError(
+                    f"datasets.{name}: give it a path, or use a built-in name. {suggest(name, BUILT_IN_DATASETS)}"
+                )
+        for position, experiment in enumerate(self.experiments):
+            if self.dataset_name(experiment.dataset) is None:
+                raise ValueError(
+                    f"experiments[{position}].dataset: '{experiment.dataset}' is not a dataset. "
+                    f"{suggest(experiment.dataset, [*self.datasets, *BUILT_IN_DATASETS])} "
+                    "Your own data needs an entry under datasets, as in mine: {path: ...}."
+                )
+        return self
+
+    def dataset_name(self, typed: str) -> str | None:
+        if typed in self.datasets:
+            return typed
+        return spellings.known_spelling(typed, [*self.datasets, *BUILT_IN_DATASETS])

@@ -1,0 +1,125 @@
+"""Values as people type them, and the one form in which we keep each."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from devicebench.errors import suggest
+
+NAME = re.compile(r"\w[\w.+-]{0,99}")
+SECONDS = {
+    **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
+
+
+def folded(word: object) -> str:
+    return re.sub(r"[\s_-]", "", str(word).lower())
+
+
+def known_spelling(word: object, valid: Iterable[str]) -> str | None:
+    """The valid word that differs from this one only in case and punctuation."""
+    return next((option for option in valid if folded(option) == folded(word)), None)
+
+
+def choice(*valid: str) -> Callable[[Any], str]:
+    def parse(word: Any) -> str:
+        if found := known_spelling(word, valid):
+            return found
+        raise ValueError(f"'{word}' is not known. {suggest(str(word), valid)}")
+
+    return parse
+
+
+def listed(value: Any) -> Any:
+    """One value where a list is expected."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def words(value: Any) -> Any:
+    """Like `listed`, and also `a, b` typed without brackets."""
+    return [word.strip() for word in value.split(",")] if isinstance(value, str) else listed(value)
+
+
+def distinct(values: list[Any]) -> list[Any]:
+    for position, value in enumerate(values):
+        if value in values[:position]:
+            raise ValueError(f"'{value}' is listed twice. Remove one.")
+    return values
+
+
+def path_safe(text: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", text).strip("-.+")[:100] or "unnamed"
+
+
+def name(value: Any) -> str:
+    text = str(value).strip()
+    if isinstance(value, dict | list) or not NAME.fullmatch(text):
+        raise ValueError(
+            f"'{text}' cannot name a folder under the results. Use up to 100 letters, digits and "
+            f"'_.+-', starting with a letter or digit, as in '{path_safe(text)}'."
+        )
+    return text
+
+
+def number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}.")
+    return value
+
+
+def share(value: Any) -> Any:
+    """0.98, '98%' and 98 are the same accuracy."""
+    text = str(number(value)).strip()
+    try:
+        amount = float(text.removesuffix("%"))
+    except ValueError:
+        raise ValueError(f"'{text}' is not an accuracy. Write 0.98 or 98%.") from None
+    return round(amount / 100, 12) if text.endswith("%") or amount > 1 else amount
+
+
+def duration(value: Any) -> Any:
+    """Seconds from 90, '90s', '2 min', '1h30m' or '01:30:00'."""
+    if not isinstance(number(value), str):
+        return value
+    text = value.strip().lower()
+    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
+        return int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
+    part = r"(\d+(?:\.\d+)?)\s*([a-z]+|$)\s*"
+    parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text) else []
+    if not parts or any(unit not in SECONDS or (not unit and len(parts) > 1) for _, unit in parts):
+        raise ValueError(f"'{value}' is not a duration. Write it as 90s, 5m, 1h30m or 01:30:00.")
+    return sum(float(amount) * SECONDS[unit] for amount, unit in parts)
+
+
+def time_with_unit(value: Any) -> Any:
+    """A duration for a scheduler, whose users read a bare number as minutes."""
+    if re.fullmatch(r"[\d.]+", str(value).strip()):
+        raise ValueError(f"'{value}' needs a unit, as in {value}m or {value}h.")
+    return duration(value)
+
+
+def megabytes(value: Any) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([mgt])(?:i?b)?", str(value).strip().lower())
+    if not found:
+        raise ValueError(f"'{value}' is not an amount of memory. Write it as 500M or 16G.")
+    return round(float(found[1]) * 1024 ** "mgt".index(found[2]))
+
+
+def device_shorthand(text: str) -> dict[str, Any] | None:
+    """The keys that 'cpu', 'GPU' or 'cuda:1' stands for."""
+    found = re.fullmatch(r"(cpu)|(?:cuda|gpu)(?:[:-](\d+))?", text.strip().lower())
+    if not found:
+        return None
+    if found[1]:
+        return {"name": "cpu", "kind": "cpu"}
+    if found[2] is None:
+        return {"name": "cuda", "kind": "cuda"}
+    return {"name": f"cuda-{int(found[2])}", "kind": "cuda", "index": int(found[2])}
+
+
+def without_password(url: str) -> str:
+    """Logs and reports get passed around."""
+    return re.sub(r"//[^/]*@", "//", url)
