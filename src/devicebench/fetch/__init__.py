@@ -1,0 +1,1 @@
+"""Finding a dataset's original files, on mirrors or on disk."""

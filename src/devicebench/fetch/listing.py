@@ -1,0 +1,90 @@
+"""Walking folders of any size in a fixed order, and telling when their content changed."""
+
+import hashlib
+import os
+import sqlite3
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from devicebench.files import digest, write_whole
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
+)
+JUNK = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
+
+
+def is_junk(name: str) -> bool:
+    """What operating systems and editors leave in folders."""
+    return name.startswith(".") or name.lower() in JUNK
+
+
+def subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        return sorted(Path(entry) for entry in entries if entry.is_dir() and not is_junk(entry.name))
+
+
+def unordered_images(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in above:  # A link that leads back up.
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_junk(entry.name):
+                continue
+            if entry.is_dir():
+                yield from unordered_images(entry.path, (*above, real))
+            elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+                yield entry.path
+
+
+def image_files(folder: Path) -> Iterator[str]:
+    """All images below a folder, sorted. SQLite sorts on disk, so memory does not grow with their number."""
+    with closing(sqlite3.connect("")) as db:
+        db.execute("create table files (path blob)")
+        db.executemany(
+            "insert into files values (?)", ((os.fsencode(path),) for path in unordered_images(str(folder)))
+        )
+        for (path,) in db.execute("select path from files order by path"):
+            yield os.fsdecode(path)
+
+
+def content_digest(paths: Iterable[Path], cache: Path) -> str:
+    """A digest of files, and of the images in folders: their content and their names below `paths`.
+
+    Content is read only when a size or a time differs from the last call's.
+    """
+    paths = list(paths)
+
+    def files(ordered: bool) -> Iterator[tuple[bytes, str]]:
+        for position, path in enumerate(paths):
+            root = str(path)
+            found = [root] if not path.is_dir() else image_files(path) if ordered else unordered_images(root)
+            yield from ((os.fsencode(f"{position}{file[len(root) :]}\0"), file) for file in found)
+
+    state = total_bytes = 0
+    for name, file in files(ordered=False):
+        with suppress(FileNotFoundError):  # A dangling link: `prepare` reports it.
+            stat = os.stat(file)  # noqa: PTH116 (Path would double the time of a dry run)
+            total_bytes += stat.st_size
+            facts = b"%b %d %d %d" % (name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            state += int.from_bytes(hashlib.blake2b(facts, digest_size=16).digest())
+    memo = cache / "digests" / digest(paths)
+    with suppress(OSError, ValueError):
+        known_state, known_digest = memo.read_text().split()
+        if known_state == str(state):
+            return known_digest
+    if total_bytes > 2**30:
+        print(f"Reading {total_bytes / 1e9:.1f} GB at {paths[0]} to see whether it changed", file=sys.stderr)
+    content = hashlib.sha256()
+    for name, file in files(ordered=True):
+        content.update(name)
+        with suppress(OSError), open(file, "rb") as stream:  # noqa: PTH123
+            while chunk := stream.read(2**16):
+                content.update(chunk)
+    with suppress(OSError):  # A cache that is read-only costs time, nothing else.
+        write_whole(memo, f"{state} {content.hexdigest()[:12]}")
+    return content.hexdigest()[:12]

@@ -1,0 +1,25 @@
+"""A study's preparation of one dataset."""
+
+from devicebench.errors import UserError
+from devicebench.prepare.convert import prepare
+from devicebench.records import DatasetInfo, Manifest
+from devicebench.study.model import Study
+from devicebench.study.resolve import local_content
+
+
+def prepare_dataset(study: Study, name: str) -> None:
+    spec, entry = study.datasets[name], study.prepared_entry(name)
+
+    def confirm() -> None:
+        if not spec.downloads and local_content(name, spec.source, study.cache) != spec.content:
+            raise UserError(f"the files of dataset '{name}' changed after the study started. Run again.")
+
+    prepare(name, spec.source, spec.options, entry, confirm)
+    info = DatasetInfo.read(entry / "dataset.json")
+    print(
+        f"{name}: {info.train_count:,} training and {info.test_count:,} test images, "
+        f"{info.channels} x {info.height} x {info.width}, in {len(info.classes)} classes.",
+        *info.notes,
+        *info.warnings,
+    )
+    Manifest(entry=str(entry)).write(study.prepared(name))

@@ -1,0 +1,111 @@
+"""The prepared format: per split, raw uint8 images and int32 labels; and dataset.json."""
+
+import hashlib
+import math
+import sqlite3
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from devicebench.config.settings import Dataset
+from devicebench.errors import UserError
+from devicebench.prepare.pixels import conform_chunk
+from devicebench.prepare.raw import CHUNK_BYTES, Chunks, Raw, refuse_oversize
+from devicebench.records import DatasetInfo
+
+
+@dataclass(frozen=True)
+class Split:
+    images: np.ndarray
+    """(count, height, width, channels), mapped from disk."""
+    labels: np.ndarray
+
+
+@dataclass(frozen=True)
+class Prepared:
+    info: DatasetInfo
+    train: Split
+    test: Split
+
+
+def open_prepared(folder: Path) -> Prepared:
+    info = DatasetInfo.read(folder / "dataset.json")
+
+    def split(name: str, count: int) -> Split:
+        shape = (count, info.height, info.width, info.channels)
+        try:
+            # Copy-on-write, because torch warns about read-only arrays.
+            images = np.memmap(folder / f"{name}.images", np.uint8, "c", shape=shape)
+            labels = np.fromfile(folder / f"{name}.labels", "<i4").reshape(count)
+        except (ValueError, FileNotFoundError):
+            raise UserError(f"the cache entry {folder} is damaged. Delete it and run again.") from None
+        return Split(np.asarray(images), labels.astype(np.int64))
+
+    return Prepared(info, split("train", info.train_count), split("test", info.test_count))
+
+
+def write_prepared(raw: Raw, folder: Path, options: Dataset) -> None:
+    if len(raw.classes) < 2:
+        raise UserError(f"found only the class {raw.classes}. Classification needs two or more.")
+    checksum = hashlib.sha256()
+    counts = {"train": Counter[int](), "test": Counter[int]()}
+    shape: tuple[int, ...] = ()
+    written = 0
+    # On disk, so that memory does not grow with the dataset.
+    with closing(sqlite3.connect("")) as db:
+        for name, chunks in [("train", raw.train), ("test", raw.test)]:
+            db.execute(f"create table {name} (image blob)")
+            with (
+                (folder / f"{name}.images").open("wb") as pixels,
+                (folder / f"{name}.labels").open("wb") as numbers,
+            ):
+                for images, labels in _conformed(chunks, options):
+                    shape = shape or images.shape[1:]
+                    if images.shape[1:] != shape:
+                        raise UserError(
+                            f"training images are {shape} but test images {images.shape[1:]}. "
+                            "Set the dataset's size and channels."
+                        )
+                    written += images.size
+                    refuse_oversize("the prepared dataset", written, options)
+                    pixels.write(images.tobytes())
+                    numbers.write(labels.astype("<i4").tobytes())
+                    digests = [hashlib.sha256(image.tobytes()).digest() for image in images]
+                    db.executemany(f"insert into {name} values (?)", [(each[:12],) for each in digests])
+                    for each, label in zip(digests, labels.tolist(), strict=True):
+                        checksum.update(b"%b %b %d" % (name.encode(), each, label))
+                        counts[name][label] += 1
+        (duplicates,) = db.execute(
+            "select count(*) from test where image in (select image from train)"
+        ).fetchone()
+    for name, found in counts.items():
+        if not found:
+            raise UserError(f"the {name} split has no images. Give each class at least two.")
+        if absent := [label for number, label in enumerate(raw.classes) if number not in found]:
+            raw.notes.append(f"The {name} split has no images of: {', '.join(absent)}.")
+    total = counts["train"].total() + counts["test"].total()
+    DatasetInfo(
+        classes=raw.classes,
+        height=shape[0],
+        width=shape[1],
+        channels=shape[2],
+        train_count=counts["train"].total(),
+        test_count=counts["test"].total(),
+        checksum=checksum.hexdigest(),
+        decode_images_per_second=total / raw.decode_seconds if raw.decode_seconds else None,
+        skipped=raw.skipped,
+        duplicates=duplicates,
+        notes=raw.notes,
+    ).write(folder / "dataset.json")
+
+
+def _conformed(chunks: Chunks, options: Dataset) -> Chunks:
+    """At the wanted size, in pieces that stay small however much the images grow."""
+    for images, labels in chunks:
+        step = max(1, CHUNK_BYTES // (3 * math.prod(options.size or images.shape[1:3])))
+        for start in range(0, len(images), step):
+            piece = slice(start, start + step)
+            yield conform_chunk(images[piece], options.size, options.channels), labels[piece]
