@@ -1,0 +1,139 @@
+"""What this machine has, found without torch. Readings that only Linux offers are optional."""
+
+import os
+import platform
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+import pynvml
+
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def read_optional(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def cgroup_folders(controller: str) -> list[Path]:
+    """This process's control groups and their parents, innermost first, in either cgroup version."""
+    folders = []
+    for line in read_optional(OWN_CGROUPS).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            inner = Path(group.lstrip("/"))
+            folders += [CGROUPS / controllers / part for part in [inner, *inner.parents]]
+    return folders
+
+
+def allowed_cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """The least of the affinity mask, the cgroup quota and the scheduler's allocation."""
+    limits = [len(allowed_cpus())]
+    for folder in cgroup_folders("cpu"):
+        quota = read_optional(folder / "cpu.max").split() or [
+            read_optional(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        ]
+        if quota[0].isdigit():
+            limits.append(max(1, int(quota[0]) // int(quota[1])))
+    for variable in ("SLURM_CPUS_PER_TASK", "NSLOTS", "LSB_DJOB_NUMPROC", "NCPUS"):
+        if os.environ.get(variable, "").isdigit():
+            limits.append(int(os.environ[variable]))
+    return max(1, min(limits))
+
+
+def physical_cores() -> int:
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
+def free_memory_bytes() -> int:
+    limits = [psutil.virtual_memory().available]
+    for folder in cgroup_folders("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            if (limit := read_optional(folder / name).strip()).isdigit():
+                limits.append(int(limit))
+    return min(limits)
+
+
+def _cpu_info(*keys: str) -> str:
+    for line in read_optional(Path("/proc/cpuinfo")).splitlines():
+        key, _, value = line.partition(":")
+        if key.strip() in keys:
+            return " ".join(value.split())
+    return ""
+
+
+def cpu_model() -> str:
+    if platform.system() == "Darwin":
+        return subprocess.getoutput("/usr/sbin/sysctl -n machdep.cpu.brand_string")
+    if model := _cpu_info("model name"):
+        # Virtual machines give several generations one name, with no model number in it.
+        if not any(character.isdigit() for character in model):
+            model += f" (family {_cpu_info('cpu family')} model {_cpu_info('model')})"
+        return model
+    return f"{platform.machine()} {_cpu_info('CPU part')}".strip()
+
+
+def cpu_has_bf16() -> bool:
+    return bool({"avx512_bf16", "amx_bf16", "bf16"} & set(_cpu_info("flags", "Features").split()))
+
+
+@dataclass(frozen=True)
+class Gpus:
+    models: list[str] = field(default_factory=list)
+    """In the order in which a job numbers them."""
+    driver: str | None = None
+    why_none: str | None = None
+
+
+@contextmanager
+def nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+
+
+def visible_gpus() -> Gpus:
+    try:
+        with nvml():
+            driver = pynvml.nvmlSystemGetDriverVersion()
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            found = {pynvml.nvmlDeviceGetUUID(handle): pynvml.nvmlDeviceGetName(handle) for handle in handles}
+    except pynvml.NVMLError as error:
+        return Gpus(why_none=f"no working NVIDIA driver was found ({error})")
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    models = list(found.values()) if mask is None else _masked(found, mask)
+    why_none = f"CUDA_VISIBLE_DEVICES='{mask}' hides every GPU" if found else "the NVIDIA driver sees no GPU"
+    return Gpus(models, driver, None if models else why_none)
+
+
+def _masked(by_uuid: dict[str, str], mask: str) -> list[str]:
+    """As CUDA reads the mask: positions or starts of UUIDs, up to the first entry that is neither."""
+    models = []
+    for entry in map(str.strip, mask.split(",")):
+        matches = [
+            model
+            for position, (uuid, model) in enumerate(by_uuid.items())
+            if entry == str(position) or (entry.startswith("GPU-") and uuid.startswith(entry))
+        ]
+        if entry.startswith("MIG-") and by_uuid:
+            matches = [f"{next(iter(by_uuid.values()))} {entry}"]
+        if not matches:
+            break
+        models.append(matches[0])
+    return models

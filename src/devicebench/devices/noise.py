@@ -1,0 +1,68 @@
+"""Measuring what else used a job's cores and GPUs while it was timed."""
+
+import time
+from contextlib import suppress
+
+import psutil
+import pynvml
+
+from devicebench.devices.hardware import allowed_cpus, cgroup_folders, nvml, read_optional
+from devicebench.records import Noise
+
+# NVML's reasons for a lowered clock that are not normal under load: hardware slowdown,
+# software and hardware thermal slowdown, and the power brake.
+ABNORMAL_CLOCKS = 0x08 | 0x20 | 0x40 | 0x80
+
+
+class NoiseMeter:
+    """Starts when made. `family` is the process that, with its descendants, counts as the job."""
+
+    def __init__(self, family: psutil.Process, gpu_uuids: list[str]) -> None:
+        self._family = family
+        self._gpu_uuids = gpu_uuids
+        self._cpus = allowed_cpus()
+        self._gpus_at_start = self._gpu_state()
+        self._start = self._counters()
+        self._started = time.perf_counter()
+
+    def read(self) -> Noise:
+        seconds = time.perf_counter() - self._started
+        now = self._counters()
+        grown = {key: max(0.0, now[key] - self._start[key]) for key in now.keys() & self._start.keys()}
+        gpus = self._gpus_at_start + self._gpu_state()
+        return Noise(
+            core_seconds=seconds * len(self._cpus),
+            # Not clipped at zero: the kernel counts in ticks, and over epochs its rounding cancels.
+            other_seconds=grown["busy"] - grown["own"],
+            steal_seconds=grown.get("steal"),
+            throttled_seconds=grown.get("throttled"),
+            other_gpu_processes=max((others for others, _ in gpus), default=None),
+            gpu_throttled=max((throttled for _, throttled in gpus), default=None),
+        )
+
+    def _counters(self) -> dict[str, float]:
+        own = 0.0
+        for process in [self._family, *self._family.children(recursive=True)]:
+            with suppress(psutil.Error):
+                own += sum(process.cpu_times()[:4])
+        cpus = [times for cpu, times in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus]
+        counters = {"own": own, "busy": sum(cpu.user + cpu.nice + cpu.system for cpu in cpus)}
+        if cpus and hasattr(cpus[0], "steal"):
+            counters["steal"] = sum(cpu.steal for cpu in cpus)
+        for folder in cgroup_folders("cpu"):
+            for line in read_optional(folder / "cpu.stat").splitlines():
+                key, value = line.split()
+                if unit := {"throttled_usec": 1e-6, "throttled_time": 1e-9}.get(key):
+                    counters["throttled"] = counters.get("throttled", 0.0) + int(value) * unit
+        return counters
+
+    def _gpu_state(self) -> list[tuple[int, bool]]:
+        states = []
+        for uuid in self._gpu_uuids:
+            with suppress(pynvml.NVMLError), nvml():
+                handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+                # Process ids differ inside containers, so count them: one on each GPU is ours.
+                others = max(0, len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) - 1)
+                reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+                states.append((others, bool(reasons & ABNORMAL_CLOCKS)))
+        return states

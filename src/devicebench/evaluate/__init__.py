@@ -1,0 +1,1 @@
+"""Scoring saved checkpoints in a fresh process."""

@@ -1,0 +1,38 @@
+"""torchvision's usual transforms, on a whole batch at once."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional
+
+Values = float | Sequence[float]
+
+
+class Pixels:
+    """uint8 (count, height, width, channels) to what ToTensor and Normalize give, bit for bit."""
+
+    def __init__(self, device: torch.device, mean: Values = 0.0, std: Values = 1.0) -> None:
+        on_host = [torch.tensor(values, dtype=torch.float32).view(-1, 1, 1) for values in (mean, std)]
+        self._normalizes = bool((on_host[0] != 0).any() or (on_host[1] != 1).any())
+        # One value for all channels keeps the CPU's arithmetic vectorised in either layout.
+        simplest = [values[0, 0, 0] if (values == values[0]).all() else values for values in on_host]
+        self._mean, self._std = (values.to(device) for values in simplest)
+
+    def __call__(
+        self, images: torch.Tensor, layout: torch.memory_format = torch.contiguous_format
+    ) -> torch.Tensor:
+        scaled = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=layout).div_(255)
+        return scaled.sub_(self._mean).div_(self._std) if self._normalizes else scaled
+
+
+def crop_and_flip(images: torch.Tensor, draws: torch.Tensor, padding: int) -> torch.Tensor:
+    """Both as one gather, with no shape that depends on the draws, so that a graph can replay it."""
+    count, height, width, _ = images.shape
+    _, top, left, flipped = draws[:, :, None].unbind(1)
+    across = torch.arange(width, device=images.device)
+    rows = top + torch.arange(height, device=images.device)
+    columns = left + torch.where(flipped.bool(), width - 1 - across, across)
+    padded = functional.pad(images, (0, 0, padding, padding, padding, padding))
+    return padded[
+        torch.arange(count, device=images.device)[:, None, None], rows[:, :, None], columns[:, None, :]
+    ]

@@ -1,0 +1,122 @@
+"""Faster forms of a forward pass that compute the same values from the very same parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+VECTOR_WIDTH = 8
+RELUS = {nn.ReLU, functional.relu, torch.relu, "relu"}
+MAX_POOLS = {nn.MaxPool2d, functional.max_pool2d, torch.max_pool2d}
+PER_CHANNEL = (
+    RELUS | MAX_POOLS | {nn.AvgPool2d, functional.avg_pool2d, nn.Tanh, torch.tanh, nn.Sigmoid, torch.sigmoid}
+)
+
+
+class NothingToRewrite(Exception):
+    pass
+
+
+class ViewsAsReshapes(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
+            func = torch.Tensor.reshape
+        return func(*args, **(kwargs or {}))
+
+
+class PaddedConv(nn.Module):
+    """A convolution that ignores `extra_in` more input channels, and gives `extra_out` more, all zero."""
+
+    def __init__(self, conv: nn.Conv2d, extra_in: int, extra_out: int) -> None:
+        super().__init__()
+        self.conv, self.extra_in, self.extra_out = conv, extra_in, extra_out
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weight, bias = (
+            functional.pad(self.conv.weight, (0, 0, 0, 0, 0, self.extra_in, 0, self.extra_out)),
+            self.conv.bias,
+        )
+        if bias is not None and self.extra_out:
+            bias = functional.pad(bias, (0, self.extra_out))
+        return self.conv._conv_forward(x, weight, bias)
+
+
+def rewritten(model: nn.Module, names: list[str]) -> nn.Module:
+    """The model as traced in its present mode, training or not, with the named rewrites."""
+    traced = fx.symbolic_trace(model)
+    for name in names:
+        if not REWRITES[name](traced):
+            raise NothingToRewrite(f"the model has no layers that {name} applies to")
+    traced.recompile()
+    return traced
+
+
+def _operation(traced: fx.GraphModule, node: fx.Node) -> object:
+    """A node's module class, function or method name; None for a module with hooks, which must be left alone."""
+    if node.op == "call_module":
+        module = traced.get_submodule(str(node.target))
+        return None if module._forward_hooks or module._forward_pre_hooks else type(module)
+    return node.target if node.op in ("call_function", "call_method") else None
+
+
+def _only_user(node: fx.Node) -> fx.Node | None:
+    users = list(node.users)
+    return (
+        users[0]
+        if len(users) == 1 and users[0].args[:1] == (node,) and len(users[0].all_input_nodes) == 1
+        else None
+    )
+
+
+def _pool_first(traced: fx.GraphModule) -> bool:
+    """The largest of rectified values is the rectified largest value."""
+    changed = False
+    for relu in list(traced.graph.nodes):
+        pool = _only_user(relu)
+        if not (pool and _operation(traced, relu) in RELUS and _operation(traced, pool) in MAX_POOLS):
+            continue
+        (source,) = relu.all_input_nodes
+        if _only_user(source) is relu:  # No other reader may depend on a ReLU that works in place.
+            pool.replace_all_uses_with(relu)
+            pool.replace_input_with(relu, source)
+            relu.replace_input_with(source, pool)
+            pool.append(relu)
+            changed = True
+    return changed
+
+
+def _pad_channels(traced: fx.GraphModule) -> bool:
+    """Widen what flows from one convolution, through per-channel layers only, into another."""
+
+    def conv_at(node: fx.Node | None) -> nn.Conv2d | None:
+        module = (
+            traced.get_submodule(str(node.target)) if node and _operation(traced, node) is nn.Conv2d else None
+        )
+        return module if isinstance(module, nn.Conv2d) and module.groups == 1 else None
+
+    extra_in: dict[fx.Node, int] = {}
+    extra_out: dict[fx.Node, int] = {}
+    for node in traced.graph.nodes:
+        if (conv := conv_at(node)) and (extra := -conv.out_channels % VECTOR_WIDTH):
+            reader = _only_user(node)
+            while reader and _operation(traced, reader) in PER_CHANNEL:
+                reader = _only_user(reader)
+            if reader and conv_at(reader):
+                extra_out[node] = extra_in[reader] = extra
+    for node in extra_out | extra_in:
+        conv = conv_at(node)
+        assert conv
+        node.target = f"padded_{node.name}"
+        traced.add_submodule(node.target, PaddedConv(conv, extra_in.get(node, 0), extra_out.get(node, 0)))
+    return bool(extra_out)
+
+
+REWRITES: dict[str, Callable[[fx.GraphModule], bool]] = {
+    "pool_first": _pool_first,
+    "pad_channels": _pad_channels,
+}

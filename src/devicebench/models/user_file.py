@@ -1,0 +1,91 @@
+"""Importing a user's model file, which may be a whole training script."""
+
+import importlib.util
+import sys
+import sysconfig
+import traceback
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+
+from devicebench.errors import UserError, brief, suggest
+from devicebench.files import digest
+from devicebench.study.code import PACKAGE, import_roots
+
+NOT_THE_USERS = [
+    PACKAGE,
+    PACKAGE.parent / "scripts",
+    *(Path(sysconfig.get_path(key)) for key in ("stdlib", "purelib")),
+]
+GUARD = 'Move the code that loads data and trains under `if __name__ == "__main__":`.'
+
+
+class StartsTraining(BaseException):
+    """Not an Exception, so that the file's own `except` does not swallow it."""
+
+
+def user_line(error: BaseException, model_file: Path | None) -> str:
+    """Where in the user's code an error arose, as ' at file, line 3 (`code`)'."""
+    roots = import_roots(model_file) if model_file else []
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if any(map(path.is_relative_to, roots)) and not any(map(path.is_relative_to, NOT_THE_USERS)):
+            return f" at {path.name}, line {frame.lineno} (`{frame.line}`)"
+    return ""
+
+
+def find_in_file(file: Path, name: str) -> Any:
+    module = _import(file)
+    if not callable(getattr(module, name, None)):
+        defined = [
+            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
+        ]
+        raise UserError(
+            f"{file} has no class or function '{name}'. {suggest(name, defined) if defined else ''}"
+        )
+    return getattr(module, name)
+
+
+@cache
+def _import(file: Path) -> ModuleType:
+    beside, *above = map(str, import_roots(file))
+    sys.path[:] = [beside, *sys.path, *above]
+    # As a member of a package over its folder, so that `from .layers import ...` works too.
+    package = ModuleType(f"user_model_{digest(file)}")
+    package.__path__ = [str(file.parent)]
+    spec = importlib.util.spec_from_file_location(f"{package.__name__}.{file.stem.replace('.', '_')}", file)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules |= {package.__name__: package, spec.name: module}
+    stop = mock.Mock(side_effect=StartsTraining)
+    try:
+        with (
+            # What the file draws or seeds on import must not change the run's initial weights.
+            torch.random.fork_rng(devices=[]),
+            mock.patch.object(sys, "argv", [str(file)]),
+            # Bytecode is trusted by time and size, which an edit within a second can leave unchanged.
+            mock.patch.object(sys, "dont_write_bytecode", True),
+            mock.patch.object(torch.autograd, "backward", stop),
+            mock.patch.object(torch.utils.data.DataLoader, "__iter__", stop),
+        ):
+            spec.loader.exec_module(module)
+    except StartsTraining as error:
+        raise UserError(
+            f"{file} starts training when it is imported{user_line(error, file)}. {GUARD}"
+        ) from None
+    except SystemExit as error:
+        raise UserError(f"{file} exits when it is imported{user_line(error, file)}. {GUARD}") from None
+    except ImportError as error:
+        raise UserError(
+            f"{file} cannot be imported: {error}{user_line(error, file)}. Install that package where the jobs "
+            "run (in container mode, in the image), put the file beside the model's, or remove the import."
+        ) from None
+    except SyntaxError as error:
+        raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}. Mend that line.") from None
+    except Exception as error:
+        raise UserError(f"{file} fails on import{user_line(error, file)}: {brief(error)}. {GUARD}") from None
+    return module

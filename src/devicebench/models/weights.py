@@ -1,0 +1,119 @@
+"""Reading checkpoints as people save them, and writing ours."""
+
+import argparse
+import io
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from devicebench.errors import UserError, brief
+from devicebench.files import write_whole
+
+NESTING_KEYS = (
+    "state_dict",
+    "model_state_dict",
+    "model",
+    "model_state",
+    "net",
+    "network",
+    "weights",
+    "module",
+)
+WRAPPERS = ("module.", "_orig_mod.")
+# Harmless things that often lie beside the weights: a script's arguments, and a best score.
+_SCALAR = np.float64(0).__reduce__()[0]
+HARMLESS: list[Any] = [
+    *(argparse.Namespace, np.dtype, _SCALAR, (_SCALAR, "numpy.core.multiarray.scalar")),
+    *(type(np.dtype(name)) for name in ("float64", "float32", "int64")),
+]
+
+
+def plain_weights(model: nn.Module) -> dict[str, Any]:
+    return {
+        key: value.detach().to("cpu", copy=True).clone(memory_format=torch.contiguous_format)
+        if isinstance(value, torch.Tensor)
+        else value
+        for key, value in model.state_dict().items()
+    }
+
+
+def save_whole(content: object, path: Path) -> None:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    write_whole(path, buffer.getvalue())
+
+
+def load_weights(model: nn.Module, path: Path) -> None:
+    expected = model.state_dict()
+    found = _without_wrappers(_state_dict(path), expected)
+    problems = [
+        f"missing from the file: {key}" for key in expected if key not in found and not _is_counter(key)
+    ]
+    problems += [f"not in the model: {key}" for key in found if key not in expected]
+    problems += [
+        f"{key}: {tuple(found[key].shape)} in the file, {tuple(value.shape)} in the model"
+        for key, value in expected.items()
+        if isinstance(found.get(key), torch.Tensor) and found[key].shape != value.shape
+    ]
+    if problems:
+        fix = "Use the model, model_args and classes that it was saved with."
+        raise UserError("\n".join([f"{path} does not fit the model. {fix}", *problems]))
+    model.load_state_dict(expected | found)
+
+
+def _is_counter(key: str) -> bool:
+    """Old checkpoints lack BatchNorm's step counter, and PyTorch itself forgives that."""
+    return key.endswith("num_batches_tracked")
+
+
+def _state_dict(path: Path) -> dict[str, Any]:
+    try:
+        with torch.serialization.safe_globals(HARMLESS):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        objects = (
+            re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        )
+        if not objects:
+            raise UserError(
+                f"{path} is not a checkpoint that PyTorch can read ({brief(error)}). "
+                "Save it with torch.save(model.state_dict(), path)."
+            ) from None
+        raise UserError(
+            f"{path} holds a pickled model or other Python objects ({objects[1]}). Loading those can run any "
+            "code, so we do not. If you trust the file, convert it where its classes can be imported:\n"
+            f"torch.save(torch.load({str(path)!r}, map_location='cpu', weights_only=False).state_dict(), 'weights.pt')"
+        ) from None
+    while isinstance(content, Mapping):
+        nested = [key for key in NESTING_KEYS if isinstance(content.get(key), Mapping)]
+        if not nested:
+            break
+        content = content[nested[0]]
+    if not isinstance(content, Mapping) or not any(
+        isinstance(value, torch.Tensor) for value in content.values()
+    ):
+        holds = (
+            f"the keys {', '.join(map(str, content))}"
+            if isinstance(content, Mapping)
+            else type(content).__name__
+        )
+        raise UserError(
+            f"{path} holds {holds}, but no state_dict. Save it with torch.save(model.state_dict(), path)."
+        )
+    return dict(content)
+
+
+def _without_wrappers(found: dict[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """Strip what DataParallel, DDP and torch.compile add, unless the model's own names start that way."""
+    while not found.keys() & expected.keys():
+        prefix = next((prefix for prefix in WRAPPERS if all(key.startswith(prefix) for key in found)), None)
+        if prefix is None:
+            break
+        found = {key.removeprefix(prefix): value for key, value in found.items()}
+    return {key if key in expected else key.replace("_orig_mod.", ""): value for key, value in found.items()}

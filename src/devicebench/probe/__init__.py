@@ -1,0 +1,1 @@
+"""What a device does with one matrix product."""

@@ -1,0 +1,1 @@
+"""One run: the epoch loop, its clock, checkpoints and ranks."""

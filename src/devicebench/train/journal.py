@@ -1,0 +1,81 @@
+"""What a run leaves in its folder after each epoch: checkpoints, TensorBoard events, and the means to resume."""
+
+import io
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from devicebench.fast import TrainStep
+from devicebench.files import write_whole
+from devicebench.models.weights import plain_weights, save_whole
+from devicebench.records import FORMAT_VERSION, Run
+
+RESUME = "resume.pt"
+
+
+def interrupted(folder: Path, fresh: Run) -> tuple[Run, dict[str, Any]] | None:
+    """The run so far and its step's state, if the very same run was interrupted here."""
+    if not (folder / RESUME).exists():
+        return None
+    try:
+        saved = torch.load(folder / RESUME, weights_only=True)
+        earlier = Run.model_validate_json(saved["run"])
+    except Exception:  # Whatever is wrong with the file, starting again is right.
+        return None
+
+    def identity(run: Run) -> object:
+        # A cluster may resume it on another kind of node, whose times must not be mixed in.
+        return run.fingerprint, run.seed, run.plan and run.plan.techniques, run.hardware.label, run.versions
+
+    return (earlier, saved["step"]) if identity(earlier) == identity(fresh) else None
+
+
+def clear(folder: Path, *, resuming: bool) -> None:
+    for part in folder.rglob(".*.part"):
+        part.unlink()
+    if not resuming:
+        (folder / RESUME).unlink(missing_ok=True)
+        shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+        shutil.rmtree(folder / "tensorboard", ignore_errors=True)
+
+
+def note_epoch(folder: Path, run: Run, step: TrainStep, *, keep_all: bool) -> None:
+    """The file to resume from is written last, so all that it stands for is there."""
+    latest = folder / "checkpoints" / f"epoch-{len(run.epochs):03d}.pt"
+    save_whole(plain_weights(step.model), latest)
+    _write_events(folder / "tensorboard", run)
+    save_whole(
+        {"format_version": FORMAT_VERSION, "run": run.model_dump_json(), "step": step.state()},
+        folder / RESUME,
+    )
+    for older in [] if keep_all else set(latest.parent.glob("epoch-*.pt")) - {latest}:
+        older.unlink()
+
+
+def _write_events(folder: Path, run: Run) -> None:
+    """A file per epoch, written whole: an epoch that is redone replaces its own points."""
+    epoch = run.epochs[-1]
+    scalars = [("train/step_loss", number, loss) for number, loss in epoch.step_losses.items()]
+    per_epoch = {
+        "train/loss": epoch.train_loss,
+        "train/epoch_seconds": epoch.seconds,
+        "test/loss": epoch.test_loss,
+        "test/accuracy": epoch.test_accuracy,
+    }
+    scalars += [(tag, epoch.epoch, value) for tag, value in per_epoch.items() if value is not None]
+    buffer = io.BytesIO()
+    writer = RecordWriter(buffer)
+    writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+    for tag, number, value in scalars:
+        summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
+        writer.write(Event(wall_time=time.time(), step=number, summary=summary).SerializeToString())
+    # TensorBoard would read a draft inside its folder as events too.
+    write_whole(folder.parent / "events", buffer.getvalue())
+    folder.mkdir(exist_ok=True)
+    (folder.parent / "events").replace(folder / f"events.out.tfevents.{epoch.epoch:06d}")

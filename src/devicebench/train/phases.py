@@ -1,0 +1,33 @@
+"""Where a step's time goes: a short pass with the device synchronised after every phase."""
+
+from collections import defaultdict
+from statistics import median
+
+from devicebench.devices.runtime import clock
+from devicebench.fast import TrainStep
+from devicebench.train.team import Team
+
+MOST_STEPS = 24
+SECONDS = 0.5
+
+
+def measure_phases(step: TrainStep, team: Team, step_seconds: float) -> dict[str, float]:
+    """Seconds per step by phase. It trains on, so the weights must have been saved."""
+    count = team.leaders(max(1, min(MOST_STEPS, int(SECONDS / step_seconds))))
+    steps: list[dict[str, float]] = []
+    last = clock(step.device)
+
+    def mark(phase: str) -> None:
+        nonlocal last
+        now = clock(step.device)
+        steps[-1][phase] += now - last
+        last = now
+
+    unmarked, step.mark = step.mark, mark
+    for _, batch in zip(range(count), step.batches.epoch(0), strict=False):
+        steps.append(defaultdict(float))
+        mark("loading")
+        step(batch)
+    step.mark = unmarked
+    # The median leaves out what happens once an epoch, such as shuffling.
+    return {phase: median(each[phase] for each in steps) for phase in steps[0]}

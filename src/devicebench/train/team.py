@@ -1,0 +1,116 @@
+"""The processes of one run: one, or several under torchrun."""
+
+import ctypes
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Self
+
+import psutil
+import torch
+from torch import distributed, nn
+
+from devicebench.config.settings import Device
+from devicebench.devices.runtime import Opened, clock
+from devicebench.errors import UserError
+
+PR_SET_PDEATHSIG = 1
+RANK_MARK = "DEVICEBENCH_IS_RANK"
+# Other ranks wait while the first tests and saves. A dead rank is noticed by torchrun, not by this.
+PATIENCE = timedelta(hours=12)
+
+
+def own_rank() -> int | None:
+    """None unless `launch` started this process, whatever variables a cluster has set."""
+    return int(os.environ["RANK"]) if RANK_MARK in os.environ else None
+
+
+def launch(device: Device) -> None:
+    """Run this same command once per rank, on a free port. torchrun stops them all when one dies."""
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import get_args_parser, run
+
+    os.environ |= {RANK_MARK: str(os.getpid()), "OMP_NUM_THREADS": str(device.threads)}
+    if sys.platform == "linux":  # One node: host names need not resolve, and nothing leaves the machine.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    flags = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--nnodes=1"]
+    try:
+        run(get_args_parser().parse_args([*flags, f"--nproc-per-node={device.count}", *sys.argv]))
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else "failed"
+        raise UserError(f"rank {rank} {how}, so all ranks were stopped. Run again to resume.") from None
+    except SignalException:
+        raise KeyboardInterrupt from None
+
+
+def die_with_launcher() -> None:
+    """torchrun gives each rank a session of its own, in which it would outlive a killed job."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(os.environ[RANK_MARK]):
+        raise UserError("the launcher of this rank is gone. Run again to resume.")
+
+
+@dataclass(frozen=True)
+class Team:
+    opened: Opened
+    parallel: str | None = None
+    rank: int = 0
+    ranks: int = 1
+
+    @classmethod
+    def join(cls, device: Device, opened: Opened) -> Self:
+        if device.parallel != "ddp":
+            return cls(opened, device.parallel)
+        on_gpu = device.kind == "cuda"
+        # With gloo beside NCCL, host values are exchanged without waiting for the GPU.
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=PATIENCE)
+        return cls(opened, "ddp", distributed.get_rank(), distributed.get_world_size())
+
+    def leave(self) -> None:
+        if self.parallel == "ddp":
+            self.meet()
+            distributed.destroy_process_group()
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def family(self) -> psutil.Process:
+        return psutil.Process(os.getppid() if self.parallel == "ddp" else os.getpid())
+
+    def wrap(self, module: nn.Module, has_unused_parameters: bool) -> nn.Module:
+        if self.parallel == "dp":
+            return nn.DataParallel(module, self.opened.gpu_indices)
+        gpus = [self.opened.device] if self.opened.gpu_indices else None
+        return nn.parallel.DistributedDataParallel(module, gpus, find_unused_parameters=has_unused_parameters)
+
+    def mean(self, values: torch.Tensor) -> torch.Tensor:
+        """Over the ranks, of a tensor on the CPU."""
+        if self.parallel == "ddp":
+            distributed.all_reduce(values)
+        return values / self.ranks
+
+    def leaders(self, value: int) -> int:
+        """The first rank's value."""
+        shared = torch.tensor([value])
+        if self.parallel == "ddp":
+            distributed.broadcast(shared, src=0)
+        return int(shared)
+
+    def meet(self) -> None:
+        self.mean(torch.zeros(1))
+
+    def clock(self) -> float:
+        """The time, once every device of the run has finished."""
+        for index in self.opened.gpu_indices if self.parallel == "dp" else []:
+            clock(torch.device("cuda", index))
+        if self.parallel == "ddp":
+            clock(self.opened.device)
+            self.meet()
+        return clock(self.opened.device)

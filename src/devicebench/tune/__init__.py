@@ -1,0 +1,1 @@
+"""Choosing the techniques that work and pay for one cell."""

@@ -1,0 +1,46 @@
+"""Timing steps against each other."""
+
+import itertools
+from collections.abc import Iterator
+from statistics import median
+
+from devicebench.devices.runtime import clock
+from devicebench.fast import Batch, TrainStep
+
+ROUNDS = 7
+LEAST_ROUNDS = 3
+TURN_SECONDS = 0.04
+
+
+class Contender:
+    def __init__(self, step: TrainStep) -> None:
+        self._step = step
+        self._batches = self._full_batches()
+        self.step_seconds = self.time(1)
+
+    def _full_batches(self) -> Iterator[Batch]:
+        order = self._step.batches.order
+        epochs = itertools.chain.from_iterable(map(self._step.batches.epoch, itertools.count()))
+        return (batch for batch in epochs if batch.size == min(order.batch_size, order.count))
+
+    def time(self, steps: int) -> float:
+        batches = list(itertools.islice(self._batches, steps))
+        started = clock(self._step.device)
+        for batch in batches:
+            # With no learning rate the work is the same, and the weights cannot diverge.
+            self._step(batch, 0.0)
+        return (clock(self._step.device) - started) / steps
+
+
+def time_ratio(challenger: Contender, holder: Contender, seconds: float) -> float:
+    """The challenger's step time over the holder's, from turns that alternate so that drift cancels."""
+    steps = max(1, min(50, round(TURN_SECONDS / holder.step_seconds)))
+    rounds = max(LEAST_ROUNDS, min(ROUNDS, int(seconds / (2 * steps * holder.step_seconds))))
+    pairs = [(challenger.time(steps), holder.time(steps)) for _ in range(rounds)]
+    challenger.step_seconds, holder.step_seconds = (median(times) for times in zip(*pairs, strict=True))
+    return median(ours / theirs for ours, theirs in pairs)
+
+
+def least_trial_seconds(step_seconds: float) -> float:
+    """Warming a challenger up and timing it."""
+    return 3 * step_seconds + 2 * LEAST_ROUNDS * max(step_seconds, TURN_SECONDS)

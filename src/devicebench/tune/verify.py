@@ -1,0 +1,96 @@
+"""Checking a step with techniques against the plain eager step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from devicebench.devices.runtime import clock, without_tf32
+from devicebench.fast.step import HALF_TYPES
+from devicebench.models.build import seed_everything
+from devicebench.prepare.store import Split
+from devicebench.train.predict import spread_over
+from devicebench.train.workload import Workload
+
+CPU_BATCH = 8
+LOSS_TOLERANCE = 1e-3
+HALF_LOSS_TOLERANCE = 0.1
+UPDATE_TOLERANCE = 0.25
+"""Adam's first updates are the gradients' signs, so rounding alone flips some whole entries.
+A stale batch, a frozen learning rate or a lost gradient gives an error near 1."""
+
+
+class Differs(Exception):
+    pass
+
+
+class Verifier:
+    """Two full batches and a short one, each with another learning rate and with dropout off.
+
+    Before each step the weights are set to the reference's, so that rounding cannot build up.
+    """
+
+    def __init__(self, work: Workload) -> None:
+        size = work.experiment.batch_size
+        # No technique depends on the size of a batch on the CPU, where large models are slow.
+        size = min(size, CPU_BATCH) if work.device.type == "cpu" else size
+        split = work.data.train
+        count = min(len(split.labels), 2 * size + max(2, size // 2))
+        index = spread_over(len(split.labels), count - (count > size > 1 and count % size == 1))
+        self._work = replace(
+            work,
+            experiment=work.experiment.model_copy(update={"batch_size": size}),
+            data=replace(work.data, train=Split(split.images[index], split.labels[index])),
+        )
+        self._scale = work.experiment.batch_size / size
+        self.step_seconds = math.inf
+        """A rough time for a step at the real batch size, under the techniques last checked."""
+        self._weights: list[list[torch.Tensor]] = []
+        self._reference = self._steps([])
+
+    def verify(self, techniques: Sequence[str]) -> None:
+        half = any(name in HALF_TYPES for name in techniques)
+        for (loss, update), (true_loss, true_update) in zip(
+            self._steps(techniques), self._reference, strict=True
+        ):
+            if not math.isclose(
+                loss, true_loss, rel_tol=HALF_LOSS_TOLERANCE if half else LOSS_TOLERANCE, abs_tol=1e-5
+            ):
+                raise Differs(f"its loss is {loss:.6g} where the plain step's is {true_loss:.6g}")
+            for ours, true in zip(update, true_update, strict=True):
+                error = float((ours - true).norm() / true.norm().clamp(min=1e-12))
+                # 16 bits change small gradients, and loss scaling skips steps: there we ask for finite values.
+                if not error <= (math.inf if half else UPDATE_TOLERANCE):
+                    raise Differs(f"its update is {error:.0%} off the plain step's")
+
+    def try_in_training_mode(self, techniques: Sequence[str]) -> None:
+        """With dropout on, a model may take paths that `verify` does not. Making a step runs it."""
+        self._work.step(self._work.model(seed=0), self._work.batches(0, techniques), techniques)
+
+    def _steps(self, techniques: Sequence[str]) -> list[tuple[float, list[torch.Tensor]]]:
+        """Per step: the loss, and the change of the parameters and of the buffers."""
+        work = self._work
+        model = work.model(seed=0).eval()
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._NormBase | nn.RNNBase):
+                module.train()
+        results = []
+        with without_tf32():
+            step = work.step(model, work.batches(0, techniques), techniques)
+            parameters = len(list(model.parameters()))
+            for number, batch in enumerate(step.batches.epoch(0)):
+                if number == len(self._weights):
+                    self._weights.append(step.state()["model"])
+                step.restore(step.state() | {"model": self._weights[number]})
+                seed_everything(number)
+                started = clock(work.device)
+                loss = step(batch, work.experiment.optimizer.lr / 2**number).item()
+                if number == 0:
+                    self.step_seconds = (clock(work.device) - started) * self._scale
+                pairs = zip(step.state()["model"], self._weights[number], strict=True)
+                changes = [(after.float() - before.float()).flatten() for after, before in pairs]
+                groups = [changes[:parameters], changes[parameters:]]
+                results.append((loss, [torch.cat(group) for group in groups if group]))
+        return results
