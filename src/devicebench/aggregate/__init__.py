@@ -1,0 +1,1 @@
+"""Records in, tidy tables out. Never imports torch."""

@@ -1,0 +1,87 @@
+"""Gathering a study's records, and the cause of each that is missing."""
+
+from pathlib import Path
+
+from devicebench.errors import UserError, error_in
+from devicebench.records import (
+    CellResults,
+    DeviceResults,
+    Evaluation,
+    ExperimentResults,
+    Failure,
+    Probe,
+    Results,
+    Run,
+)
+from devicebench.study.layout import RUN_OUTPUTS, RUN_RECORD, log_of
+from devicebench.study.model import Cell, Study
+
+UNEXPLAINED = "the job ended without a message. It was killed, perhaps for lack of memory or time."
+
+
+def collect(study: Study) -> Results:
+    return Results(
+        config=study.config,
+        notes=study.notes,
+        devices={name: _device(study, name) for name in study.devices},
+        experiments={
+            name: ExperimentResults(
+                recipe=spec.recipe,
+                dataset=spec.settings.dataset,
+                target_accuracy=spec.settings.target_accuracy,
+            )
+            for name, spec in study.experiments.items()
+        },
+        cells=[_cell(study, cell) for cell in study.cells],
+    )
+
+
+def _device(study: Study, name: str) -> DeviceResults:
+    found = DeviceResults(**study.devices[name].settings.model_dump(include=set(DeviceResults.model_fields)))
+    if study.probe and study.probed(name).exists():
+        found.probe = Probe.read(study.probed(name))
+    elif study.probe:
+        found.probe_failure = _failure(study, {"probe": study.probed(name)})
+    return found
+
+
+def _cell(study: Study, cell: Cell) -> CellResults:
+    dataset = study.experiments[cell.experiment].settings.dataset
+    before = {
+        "fetch": study.fetched(dataset),
+        "prepare": study.prepared(dataset),
+        "check": study.check(cell.experiment),
+    }
+    found = CellResults(
+        experiment=cell.experiment, device=cell.device, mode=cell.mode, folder=f"runs/{cell.folder}"
+    )
+    for repeat, folder in enumerate(study.runs(cell)):
+        try:
+            if all((folder / name).exists() for name in RUN_OUTPUTS):
+                found.runs.append(Run.read(folder / RUN_RECORD))
+                continue
+            failure = _failure(
+                study, before | {"tune": study.layout.plan(cell.folder), "train": folder / RUN_RECORD}
+            )
+        except UserError as error:
+            failure = Failure(stage="train", cause=str(error))
+        found.failures.append(failure.model_copy(update={"repeat": repeat}))
+    if found.failures:
+        return found
+    for scorer, path in study.evaluations(cell).items():
+        if path.exists():
+            found.evaluations.append(Evaluation.read(path))
+        else:
+            failures = found.failures if scorer == cell.device else found.parity_failures
+            failures.append(_failure(study, before | {"evaluate": path}))
+    return found
+
+
+def _failure(study: Study, stages: dict[str, Path]) -> Failure:
+    """From the log of the first of these stages that ran and left no output."""
+    image = {"image": study.layout.image(study.image.key)} if study.image else {}
+    for stage, output in (image | stages).items():
+        if not output.exists() and (log := log_of(output)).exists():
+            cause = error_in(log.read_text(errors="replace")) or UNEXPLAINED
+            return Failure(stage=stage, cause=cause, log=str(log.relative_to(study.results)))
+    return Failure(stage=list(stages)[-1], cause="it has not run to its end. See Snakemake's own messages.")

@@ -1,0 +1,85 @@
+"""The figures of one run."""
+
+from itertools import accumulate
+from statistics import median
+
+from devicebench.records import Run
+
+LEAST_OTHER_CORES = 0.2
+BUSY_SHARE = 0.1
+STEAL_SHARE = 0.05
+LEAST_SECONDS = 0.1
+"""The kernel counts in hundredths of a second, so less than this may be rounding."""
+
+
+def epoch_seconds(run: Run) -> float | None:
+    """The median epoch or, if time ran out in the first, its measured part scaled to the whole."""
+    if whole := [epoch.seconds for epoch in run.epochs if epoch.complete]:
+        return median(whole)
+    return run.epochs[0].seconds * run.dataset.train_count / run.epochs[0].images if run.epochs else None
+
+
+def train_seconds(run: Run) -> float | None:
+    return sum(epoch.seconds for epoch in run.epochs) if run.epochs else None
+
+
+def projected_train_seconds(run: Run) -> float | None:
+    seconds = epoch_seconds(run)
+    return seconds * run.settings["experiment"]["epochs"] if seconds and run.status == "timed" else None
+
+
+def tune_seconds(run: Run) -> float:
+    return run.plan.tune_seconds if run.plan else 0.0
+
+
+def overhead_seconds(run: Run) -> float:
+    """A cell is tuned once, but whoever makes just one run pays for it in full."""
+    return run.setup_seconds + tune_seconds(run)
+
+
+def total_seconds(run: Run) -> float:
+    """With set-up and tuning. For a run that was stopped, a projection."""
+    return overhead_seconds(run) + (projected_train_seconds(run) or train_seconds(run) or 0.0)
+
+
+def elapsed_seconds(run: Run) -> list[float]:
+    """Training time at the end of each epoch."""
+    return list(accumulate(epoch.seconds for epoch in run.epochs))
+
+
+def reached(run: Run, target: float) -> tuple[int, float] | None:
+    """The first epoch that ended at or above the target, and the training seconds until then."""
+    for epoch, seconds in zip(run.epochs, elapsed_seconds(run), strict=True):
+        if epoch.test_accuracy is not None and epoch.test_accuracy >= target:
+            return epoch.epoch, seconds
+    return None
+
+
+def busy_threads(run: Run) -> int:
+    device = run.settings["device"]
+    return int(run.hardware.threads * (device["count"] if device["parallel"] == "ddp" else 1))
+
+
+def disturbances(run: Run) -> list[str]:
+    noises = [epoch.noise for epoch in run.epochs]
+    seconds = train_seconds(run)
+    if not seconds:
+        return []
+    cores = sum(noise.core_seconds for noise in noises) / seconds
+    others = sum(noise.other_seconds or 0 for noise in noises)
+    stolen = sum(noise.steal_seconds or 0 for noise in noises)
+    throttled = sum(noise.throttled_seconds or 0 for noise in noises)
+    # A job that fills every core suffers from any guest; one with cores to spare, from a busy machine.
+    tolerated = max(LEAST_OTHER_CORES, min(BUSY_SHARE * cores, cores - busy_threads(run)))
+    found = []
+    if others > max(LEAST_SECONDS, tolerated * seconds):
+        found.append(f"other processes used {others / seconds:.1f} of its {cores:.0f} cores")
+    if stolen > max(LEAST_SECONDS, STEAL_SHARE * cores * seconds):
+        found.append(f"the hypervisor took {stolen / cores / seconds:.0%} of its CPU time")
+    if throttled > max(LEAST_SECONDS, STEAL_SHARE * seconds):
+        found.append(f"a CPU quota held it back for {throttled:.1f} s")
+    if any(noise.other_gpu_processes for noise in noises):
+        found.append("another process was using its GPU")
+    if any(noise.gpu_throttled for noise in noises):
+        found.append("its GPU slowed down for heat or power")
+    return found

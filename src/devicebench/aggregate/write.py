@@ -1,0 +1,21 @@
+"""Writing a study's gathered records and its tables."""
+
+from pathlib import Path
+
+from devicebench.aggregate.collect import collect
+from devicebench.aggregate.comparison import comparisons
+from devicebench.aggregate.tables import as_csv, tables
+from devicebench.files import write_whole
+from devicebench.records import Results
+from devicebench.study.layout import RESULTS_RECORD, TABLES
+from devicebench.study.model import Study
+
+
+def aggregate(study: Study) -> None:
+    write_results(collect(study), study.layout.report)
+
+
+def write_results(results: Results, folder: Path) -> None:
+    for name, table in zip(TABLES, tables(comparisons(results)), strict=True):
+        write_whole(folder / name, as_csv(table))
+    results.write(folder / RESULTS_RECORD)

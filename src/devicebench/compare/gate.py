@@ -1,0 +1,88 @@
+"""Did an upgrade make anything slower?"""
+
+from dataclasses import dataclass, field
+
+from devicebench.aggregate.cell import CellFigures
+from devicebench.aggregate.comparison import comparisons
+from devicebench.aggregate.intervals import ratio
+from devicebench.compare.merge import basis, differences
+from devicebench.records import Results, Run
+
+
+@dataclass
+class Verdict:
+    passed: bool = True
+    lines: list[str] = field(default_factory=list)
+
+    def add(self, passed: bool, text: str) -> None:
+        self.passed &= passed
+        self.lines.append(f"{'ok  ' if passed else 'FAIL'}  {text}")
+
+
+def gate(before: Results, after: Results, limit: float) -> Verdict:
+    """`limit` is the share by which an epoch may take longer, such as 0.05."""
+    verdict, old_cells, new_cells = Verdict(), _cells(before), _cells(after)
+    changes: dict[str, None] = {}
+    pairs = 0
+    for key, old in old_cells.items():
+        name, new = "/".join(key), new_cells.get(key)
+        if new is None:
+            verdict.add(False, f"{name}: missing afterwards")
+        elif new.status == "failed":
+            verdict.add(False, f"{name}: {'; '.join(new.problems)}")
+        elif unlike := differences(basis(before, key[0]), basis(after, key[0])):
+            verdict.add(
+                False, f"{name}: missing afterwards, as the experiment now differs in {', '.join(unlike)}"
+            )
+        elif not (old.has_speed and new.has_speed):
+            verdict.add(True, f"{name}: no earlier time to compare with")
+        else:
+            pairs += 1
+            passed, text = _judge(old, new, limit)
+            doubts = "".join(f"; doubtful: {doubt}" for doubt in [*old.doubts, *new.doubts])
+            verdict.add(passed, f"{name}: {text}{doubts}")
+            changes |= dict.fromkeys(f"{key[1]}: {change}" for change in _changes(old.runs[0], new.runs[0]))
+    for key, new in new_cells.items():
+        if key not in old_cells:
+            verdict.add(new.status != "failed", f"{'/'.join(key)}: {'; '.join(new.problems) or 'new'}")
+    if not pairs:
+        verdict.add(
+            False, "nothing pairs: no cell has times for the same experiment, device name and mode in both"
+        )
+    verdict.lines += [
+        "",
+        "What changed:",
+        *(f"  {change}" for change in changes or ["nothing in hardware or software"]),
+    ]
+    return verdict
+
+
+def _cells(results: Results) -> dict[tuple[str, str, str], CellFigures]:
+    cells = [cell for comparison in comparisons(results) for cell in comparison.cells]
+    return {(cell.records.experiment, cell.records.device, cell.records.mode): cell for cell in cells}
+
+
+def _judge(old: CellFigures, new: CellFigures, limit: float) -> tuple[bool, str]:
+    value, low, high = ratio(new.epoch_times, old.epoch_times)
+    text = f"epoch time {value - 1:+.1%}"
+    if low is None or high is None:
+        return value <= 1 + limit, f"{text} (one repeat, so noise cannot be allowed for)"
+    text += f" (95% interval {low - 1:+.1%} to {high - 1:+.1%})"
+    if low > 1 + limit:
+        return False, f"{text}: slower by more than {limit * 100:g}%"
+    return True, text + (
+        ", over the limit but within noise; more repeats would tell" if value > 1 + limit else ""
+    )
+
+
+def _changes(old: Run, new: Run) -> list[str]:
+    def facts(run: Run) -> dict[str, object]:
+        techniques = " ".join(run.plan.techniques) if run.plan else None
+        return run.hardware.model_dump() | run.versions | {"image": run.image, "techniques": techniques}
+
+    before, after = facts(old), facts(new)
+    return [
+        f"{key} {before.get(key)} -> {after.get(key)}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]

@@ -1,0 +1,140 @@
+"""Several studies' results as one."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from devicebench.config.experiment import MODES
+from devicebench.errors import UserError, suggest
+from devicebench.records import Results
+from devicebench.study.layout import RESULTS_RECORD, Layout
+
+
+def find_results(folder: Path) -> Path:
+    """In a results folder, its report folder, or the folder that a study ran in."""
+    for report in (Layout(folder).report, folder, Layout(folder / "results").report):
+        if (report / RESULTS_RECORD).is_file():
+            return report / RESULTS_RECORD
+    raise UserError(
+        f"{folder} holds no report/{RESULTS_RECORD}. Give the results folder of a study that has finished."
+    )
+
+
+def load_labelled(folders: Sequence[Path]) -> dict[str, Results]:
+    """Each is labelled by the nearest part of its path in which they all differ."""
+    paths = [folder.resolve() for folder in folders]
+    labels = [f"{path.name}-{number}" for number, path in enumerate(paths, start=1)]
+    for depth in range(min(len(path.parts) for path in paths) - 1, 0, -1):
+        if len(set(names := [path.parts[-depth] for path in paths])) == len(paths):
+            labels = names
+    return {label: Results.read(find_results(folder)) for label, folder in zip(labels, folders, strict=True)}
+
+
+def basis(results: Results, experiment: str) -> dict[str, Any]:
+    """What must be the same for two experiments' runs to be compared."""
+    found = _flat(results.experiments[experiment].recipe)
+    for cell in results.cells:
+        if cell.experiment == experiment and cell.runs:
+            return found | {"data checksum": cell.runs[0].dataset.checksum[:16]}
+    return found
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in values.items():
+        found |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return found
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    keys = dict.fromkeys([*first, *second])
+    if "data checksum" not in first or "data checksum" not in second:  # No run of one of them succeeded.
+        keys.pop("data checksum", None)
+    return [
+        f"{key} ({first.get(key)} against {second.get(key)})"
+        for key in keys
+        if first.get(key) != second.get(key)
+    ]
+
+
+def merge(sources: Mapping[str, Results]) -> Results:
+    merged = Results(
+        config={label: each.config for label, each in sources.items()}, devices={}, experiments={}, cells=[]
+    )
+    bases: dict[str, dict[str, Any]] = {}
+    for label, results in sources.items():
+        merged.notes += [f"{label}: {note}" for note in results.notes]
+        merged.devices |= {f"{label}/{name}": device.model_copy() for name, device in results.devices.items()}
+        earlier = list(bases)
+        for name, experiment in results.experiments.items():
+            ours = basis(results, name)
+            alike = [other for other in earlier if not differences(bases[other], ours)]
+            if alike:
+                shared = name if name in alike else alike[0]
+                earlier.remove(shared)
+                bases[shared] |= ours
+                kept = merged.experiments[shared]
+                kept.target_accuracy = kept.target_accuracy or experiment.target_accuracy
+            else:
+                shared = f"{name} ({label})" if name in bases else name
+                if name in bases and (unlike := differences(ours, bases[name])):
+                    merged.notes.append(
+                        f"{shared} is not compared with {name}. They differ in {', '.join(unlike)}."
+                    )
+                bases[shared], merged.experiments[shared] = ours, experiment.model_copy()
+            for cell in (cell.model_copy(deep=True) for cell in results.cells if cell.experiment == name):
+                cell.experiment, cell.device, cell.folder = (
+                    shared,
+                    f"{label}/{cell.device}",
+                    f"{label}/{cell.folder}",
+                )
+                for evaluation in cell.evaluations:
+                    evaluation.scorer = f"{label}/{evaluation.scorer}"
+                for failure in (*cell.failures, *cell.parity_failures):
+                    failure.log = failure.log and f"{label}/{failure.log}"
+                merged.cells.append(cell)
+    for name in merged.experiments:
+        if (
+            len(labels := {cell.device.partition("/")[0] for cell in merged.cells if cell.experiment == name})
+            == 1
+        ):
+            merged.notes.append(f"Only {labels.pop()} has runs with the recipe and data of {name}.")
+    return merged
+
+
+def set_reference(results: Results, typed: str) -> None:
+    """LABEL/DEVICE, with /MODE or without."""
+    device, _, mode = typed.rpartition("/")
+    if mode not in MODES or typed in results.devices:
+        device, mode = typed, ""
+    device = _device(results.devices, device, "--reference")
+    modes = {cell.mode for cell in results.cells if cell.device == device}
+    if mode and mode not in modes:
+        raise UserError(f"--reference: {device} has no runs in {mode}. {suggest(mode, modes)}")
+    results.reference = device, mode or None
+
+
+def set_price(results: Results, typed: str) -> None:
+    device, _, text = typed.rpartition("=")
+    try:
+        price = float(text)
+    except ValueError:
+        price = math.nan
+    if not device or not 0 <= price < math.inf:
+        raise UserError(
+            f"--price: '{typed}' is not a price per hour. Write it as {next(iter(results.devices))}=1.50."
+        )
+    results.devices[_device(results.devices, device, "--price")].price_per_hour = price
+
+
+def _device(names: Iterable[str], typed: str, option: str) -> str:
+    """The label may be left out where only one folder has the device."""
+    matches = [name for name in names if typed in (name, name.partition("/")[2])]
+    if len(matches) > 1:
+        raise UserError(
+            f"{option}: several folders have a device '{typed}'. Choose from: {', '.join(matches)}."
+        )
+    if not matches:
+        raise UserError(f"{option}: there is no device '{typed}'. {suggest(typed, names)}")
+    return matches[0]

@@ -1,0 +1,1 @@
+"""Tables in, pages out. Never imports torch."""

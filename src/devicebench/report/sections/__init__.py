@@ -1,0 +1,1 @@
+"""A function per section. `report.write` lists them."""

@@ -1,0 +1,70 @@
+"""The probe: one matrix product on each device."""
+
+from collections.abc import Callable
+from itertools import combinations
+
+import pandas as pd
+
+from devicebench.records import Probe, Results, SweepPoint
+from devicebench.report import figures
+from devicebench.report.blocks import Block, Bullets, Table, Text
+from devicebench.report.words import duration, number
+
+LEAD = 1.1
+"""Each size is timed in one process only, so a smaller lead is not worth a sentence."""
+ROWS: dict[str, Callable[[Probe], str]] = {
+    "Creating the context": lambda probe: duration(probe.context_seconds),
+    "Copying to the device": lambda probe: duration(probe.upload_seconds),
+    "First call": lambda probe: duration(probe.first_call_seconds),
+    "Warm call": lambda probe: duration(probe.warm_call_seconds),
+    "An unsynchronised clock would claim": lambda probe: duration(probe.unsynchronised_seconds),
+    "Copying back": lambda probe: duration(probe.download_seconds),
+    "Norm of the product": lambda probe: f"{probe.norm:,.1f}",
+    "Norm in float64": lambda probe: f"{probe.true_norm:,.1f}",
+    "Relative error": lambda probe: f"{probe.relative_error:.1e}",
+    "Ceiling, GFLOP/s": lambda probe: ", ".join(
+        f"{number(v / 1e9)} {k}" for k, v in probe.ceiling_flops.items()
+    ),
+}
+
+
+def first_call(results: Results) -> list[Block]:
+    probes = {name: device.probe for name, device in results.devices.items() if device.probe}
+    failures = Bullets(
+        [f"{name}: {d.probe_failure.text}" for name, d in results.devices.items() if d.probe_failure]
+    )
+    if not probes:
+        return [failures if failures.items else Text("Not measured, as the study has probe: false.")]
+    points = [(name, point.size, point.seconds) for name, probe in probes.items() for point in probe.sweep]
+    points += [
+        (f"{name}, with transfer", point.size, point.seconds_with_transfer)
+        for name, probe in probes.items()
+        for point in probe.sweep
+        if probe.hardware.gpus
+    ]
+    singles = [(name, probe) for name, probe in probes.items() if results.devices[name].count == 1]
+    return [
+        failures,
+        Table(["", *probes], [[title, *map(show, probes.values())] for title, show in ROWS.items()]),
+        figures.sweep(pd.DataFrame(points, columns=["line", "size", "seconds"])),
+        Bullets([_crossing(*pair) for pair in combinations(singles, 2)]),
+    ]
+
+
+def _crossing(*devices: tuple[str, Probe]) -> str:
+    common = min(len(probe.sweep) for _, probe in devices)
+    (fast, ahead), (slow, behind) = sorted(devices, key=lambda item: item[1].sweep[common - 1].seconds)
+    pairs = list(zip(ahead.sweep, behind.sweep, strict=False))
+
+    def lead(seconds: Callable[[SweepPoint], float]) -> str:
+        lost = [n for n, (ours, theirs) in enumerate(pairs) if seconds(theirs) < LEAD * seconds(ours)]
+        if not lost:
+            return f"is ahead of {slow} at every size"
+        if lost[-1] == common - 1:
+            return f"has no clear lead over {slow} at size {pairs[-1][0].size}"
+        return f"overtakes {slow} from size {pairs[lost[-1] + 1][0].size}"
+
+    text = f"{fast} {lead(lambda point: point.seconds)}"
+    if ahead.hardware.gpus or behind.hardware.gpus:
+        text += f"; with the transfer, it {lead(lambda point: point.seconds_with_transfer)}"
+    return f"{text}."

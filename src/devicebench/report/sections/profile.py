@@ -1,0 +1,83 @@
+"""Where the time goes."""
+
+from collections.abc import Mapping
+from statistics import median
+
+import pandas as pd
+
+from devicebench.aggregate.cell import CellFigures
+from devicebench.aggregate.comparison import Comparison
+from devicebench.report import figures
+from devicebench.report.blocks import Block, Bullets, Table, Text
+from devicebench.report.words import BLANK, duration, number, percent
+
+PHASES = ("loading", "transfer", "forward", "backward", "optimizer", "graph")
+SPENT = {
+    "loading": "preparing batches",
+    "transfer": "copying batches to the device",
+    "model": "in the model's forward and backward passes",
+    "optimizer": "in the optimizer",
+}
+LOADING_BOUND = 0.3
+
+
+def diagnosis(seconds: Mapping[str, float]) -> str:
+    total = sum(seconds.values())
+    if "graph" in seconds:
+        return "the step is one CUDA graph, which fuses its phases, so they cannot be timed apart"
+    shares = {phase: seconds.get(phase, 0.0) / total for phase in SPENT}
+    shares["model"] = (seconds["forward"] + seconds["backward"]) / total
+    # Loading is named even when it comes second, because it is the part that one can remove.
+    phase = "loading" if shares["loading"] >= LOADING_BOUND else max(shares, key=shares.__getitem__)
+    return f"{shares[phase]:.0%} of each step is spent {SPENT[phase]}"
+
+
+def _phase_seconds(cell: CellFigures) -> dict[str, float]:
+    measured = [run.phase_seconds for run in cell.runs]
+    return {phase: median(each[phase] for each in measured if phase in each) for phase in measured[0]}
+
+
+def where_time_goes(comparison: Comparison) -> list[Block]:
+    if not comparison.timed:
+        return []
+    seconds = {cell: _phase_seconds(cell) for cell in comparison.timed}
+    table = pd.DataFrame(seconds.values(), [*map(comparison.label, seconds)]).fillna(0.0)
+    table = table[[phase for phase in PHASES if phase in table]]
+    rows = [
+        [
+            comparison.label(cell),
+            *(duration(seconds[cell].get(phase)) for phase in table),
+            number(cell.flops and cell.flops / 1e9),
+            percent(cell.flops / cell.ceiling_flops, 0) if cell.flops and cell.ceiling_flops else BLANK,
+            f"{max(run.peak_memory_bytes or 0 for run in cell.runs) / 1e6:,.0f} MB",
+        ]
+        for cell in seconds
+    ]
+    blocks: list[Block] = [
+        Bullets(
+            [f"{comparison.label(cell)}: {diagnosis(seconds[cell])}{_caveat(cell)}." for cell in seconds]
+        ),
+        figures.phases(table.div(table.sum(axis=1), axis=0)),
+        Table(["Cell", *map(str.capitalize, table), "GFLOP/s", "Of the ceiling", "Peak memory"], rows),
+    ]
+    return blocks + _decoding(comparison)
+
+
+def _caveat(cell: CellFigures) -> str:
+    plan = cell.runs[0].plan
+    compiled = "; the compiler fuses operators within each pass" * bool(plan and "compile" in plan.techniques)
+    return compiled + "; backward includes the exchange of gradients" * (cell.device.count > 1)
+
+
+def _decoding(comparison: Comparison) -> list[Block]:
+    best = comparison.ranking[0]
+    rate = best.runs[0].dataset.decode_images_per_second
+    if not (rate and best.images_per_second):
+        return []
+    return [
+        Text(
+            f"Every mode here reads images that were decoded once. A script that decodes the original files in "
+            f"every epoch gets at most {number(rate)} images/s from each core, as measured while preparing them: "
+            f"feeding {comparison.label(best)} that way would keep {number(best.images_per_second / rate, 2)} cores busy."
+        )
+    ]

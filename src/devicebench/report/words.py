@@ -1,0 +1,46 @@
+"""Numbers as a reader wants them. What was not measured shows as a dash."""
+
+import math
+from collections.abc import Sequence
+
+from devicebench.aggregate.intervals import Estimate
+
+BLANK = "\N{EN DASH}"
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    """To so many significant digits, but never with fewer than its whole part has."""
+    if value is None:
+        return BLANK
+    if value == 0 or not 1e-6 <= abs(value) < 1e9:
+        return f"{value:.2g}"
+    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return BLANK
+    for least, size, unit in [(7200, 3600, "hours"), (120, 60, "minutes"), (1, 1, "s"), (1e-3, 1e-3, "ms")]:
+        if seconds >= least:
+            return f"{number(seconds / size)} {unit}"
+    return f"{number(seconds * 1e6)} µs"
+
+
+def percent(share: float | None, decimals: int = 1) -> str:
+    return BLANK if share is None else f"{share:.{decimals}%}"
+
+
+def times(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return BLANK
+    if estimate.low is None or estimate.low == estimate.high == 1:
+        return f"{number(estimate.value)}x"
+    return f"{number(estimate.value)}x ({number(estimate.low)} to {number(estimate.high)})"
+
+
+def money(amount: float | None) -> str:
+    return f"{amount:,.2f}" if amount is not None and amount >= 0.1 else number(amount, 2)
+
+
+def series(items: Sequence[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
