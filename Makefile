@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+CORES ?= 4
+# STUDY: a study file. TORCH: another torch build, such as cpu or cu126. TORCH_VERSION: another release.
+TORCH_INDEX ?= $(if $(TORCH),https://download.pytorch.org/whl/$(TORCH))
+DATA ?= data
+
+BIN = $(VENV)/bin
+INSTALL = $(PYTHON) tools/install.py "$(VENV)" --torch-index "$(TORCH_INDEX)" --torch-version "$(TORCH_VERSION)"
+
+.PHONY: run install install-dev test test-system lint format bench gpu-check
+
+run: install
+	@"$(BIN)/snakemake" --cores $(CORES) $(if $(STUDY),--configfile "$(STUDY)")
+
+install:
+	@$(INSTALL)
+
+install-dev:
+	@$(INSTALL) --dev
+
+test: install-dev
+	"$(BIN)/pytest" -m "not system"
+
+test-system: install-dev
+	"$(BIN)/pytest" -m system
+
+lint: install-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	PATH="$(abspath $(BIN)):$$PATH" snakefmt --check Snakefile workflow/rules
+	"$(BIN)/snakemake" --lint
+
+format: install-dev
+	"$(BIN)/ruff" check --fix-only .
+	"$(BIN)/ruff" format .
+	PATH="$(abspath $(BIN)):$$PATH" snakefmt Snakefile workflow/rules
+	"$(BIN)/python" -m devicebench.config.schema > workflow/schemas/study.schema.json
+
+bench: install
+	"$(BIN)/python" benchmarks/speed.py "$(DATA)" $(ARGS)
+
+# Installs nothing, so that it works offline: it uses the environment if there is one, or else PYTHON.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),"$(BIN)/python",$(PYTHON)) tools/gpu_check.py $(if $(wildcard $(DATA)),"$(DATA)")

@@ -1,0 +1,67 @@
+import sys
+from pathlib import Path
+
+from snakemake.utils import min_version
+
+min_version("9.27")
+
+# A clone runs its own code, whatever else is installed.
+if Path(workflow.basedir, "src", "devicebench").is_dir():
+    sys.path.insert(0, str(Path(workflow.basedir, "src")))
+
+from devicebench.study import layout
+from devicebench.workflow import session
+from devicebench.workflow.wiring import CELL, FIRST, Wiring
+
+study = session.load_study(workflow, config)
+paths = study.layout
+wiring = Wiring(study)
+
+
+resource_scopes:
+    machine="local",
+
+
+wildcard_constraints:
+    **dict.fromkeys(["dataset", "experiment", "device", "scorer", "mode"], "[^/]+"),
+    **dict.fromkeys(["key", "fingerprint"], "[0-9a-f]+"),
+    repeat=r"\d+",
+
+
+include: "workflow/rules/image.smk"
+include: "workflow/rules/fetch.smk"
+include: "workflow/rules/prepare.smk"
+include: "workflow/rules/check.smk"
+include: "workflow/rules/tune.smk"
+include: "workflow/rules/train.smk"
+include: "workflow/rules/evaluate.smk"
+include: "workflow/rules/probe.smk"
+include: "workflow/rules/aggregate.smk"
+include: "workflow/rules/report.smk"
+include: "workflow/rules/prune.smk"
+
+
+onstart:
+    session.start(study, workflow)
+
+
+onsuccess:
+    session.finish(study, workflow, failed=False)
+
+
+onerror:
+    session.finish(study, workflow, failed=True)
+
+
+rule all:
+    default_target: True
+    input:
+        rules.aggregate.input,
+        rules.aggregate.output,
+        rules.report.output,
+
+
+rule download:
+    input:
+        wiring.downloads(),
+        wiring.software,

@@ -1,0 +1,33 @@
+# The quick study. It is read only when no --configfile is given.
+# docs/configuration.md describes every key.
+
+# The CPU and each kind of GPU. With no GPU: the CPU on all cores, and on one thread.
+devices: auto
+
+# baseline is the loop that people write. tuned is the same training, done well.
+modes: [baseline, tuned]
+
+# Each repeat is a process of its own, with its own seed. Intervals come from repeats.
+repeats: 3
+
+# `sample` is 7,000 images of Fashion-MNIST. It ships with devicebench, so nothing is downloaded.
+experiments:
+  - name: lenet5-sample
+    model: lenet5
+    dataset: sample
+    epochs: 3
+    batch_size: 64
+    optimizer: {name: adam, lr: 5e-3}
+    schedule: one-cycle
+    normalize: {mean: 0.3, std: 0.35}
+    target_accuracy: 70%
+
+  - name: cifar-cnn-sample
+    model: cifar-cnn
+    dataset: sample
+    epochs: 3
+    batch_size: 64
+    optimizer: {name: adam, lr: 8e-3}
+    schedule: one-cycle
+    normalize: {mean: 0.3, std: 0.35}
+    target_accuracy: 70%

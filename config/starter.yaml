@@ -1,0 +1,38 @@
+# A devicebench study. Run it with: devicebench run --cores 4 --configfile study.yaml
+# Every key but an experiment's model and dataset has a default. Relative paths start at the working directory.
+
+results: results
+
+# auto is the CPU and each kind of GPU. A cluster needs named devices:
+devices: auto
+# devices:
+#   - cpu
+#   - {name: cpu-1thread, kind: cpu, threads: 1, time_limit: 60s}
+#   - name: a100x2
+#     kind: cuda
+#     count: 2
+#     parallel: ddp
+#     price_per_hour: 4.0
+#     cluster: {partition: gpu, gpu_model: a100, memory: 32G, runtime: 2h}
+
+# baseline is the loop that people write, tuned is the same training done well, and mixed adds 16-bit arithmetic.
+modes: [baseline, tuned]
+
+# Intervals come from repeats; with one there is none.
+repeats: 3
+
+# Built in: sample, mnist, fashion-mnist, cifar10, cifar100. Your own can be image folders, an archive or an .npz.
+# datasets:
+#   flowers: {path: ~/data/flowers, size: 64}
+
+experiments:
+  - model: lenet5 # or tudui, cifar-cnn, resnet9, torchvision:resnet18, nets/mine.py:Net
+    dataset: sample
+    epochs: 3
+    batch_size: 64
+    optimizer: {name: adam, lr: 5e-3} # or sgd, adamw
+    schedule: one-cycle # or constant, cosine, step
+    target_accuracy: 70%
+    # normalize: {mean: 0.5, std: 0.5}
+    # augment: {crop: 4, flip: true}
+    # weights: old/run.pth

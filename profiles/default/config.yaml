@@ -1,0 +1,11 @@
+# Read on every start, also beside --profile.
+
+# --cores decides a CPU device's threads, and so its fingerprint: a bare `snakemake -n` should see the usual ones.
+cores: 4
+# A cell that fails does not stop the others.
+keep-going: true
+rerun-incomplete: true
+# Fingerprints in the paths say what is out of date.
+rerun-triggers: [mtime]
+# The default solver starts a process for each decision, and would do so beside timed jobs.
+scheduler: greedy

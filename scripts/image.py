@@ -1,0 +1,8 @@
+"""Build or pull the container image."""
+
+from devicebench.stage import stage
+
+with stage(__doc__) as (study, arguments):
+    from devicebench.workflow.image import obtain_image
+
+    obtain_image(study)

@@ -1,0 +1,73 @@
+"""The `devicebench` command, for people who installed the package and have no clone."""
+
+import argparse
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from devicebench.errors import UserError, error_text
+from devicebench.stage import explain
+from devicebench.study.code import PIPELINE
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["run"]:  # Before argparse, which would claim --help.
+        run(arguments[1:])
+    parsed = _parser().parse_args(arguments)
+    try:
+        if parsed.command == "init":
+            return init(parsed.folder)
+        if parsed.command == "doctor":
+            from devicebench.doctor import doctor
+
+            return doctor()
+        from devicebench.compare.command import compare
+
+        return compare(parsed.folders, parsed.output, parsed.reference, parsed.price, parsed.fail_slower)
+    except (UserError, OSError) as error:
+        print(error_text(explain(error)), file=sys.stderr)
+        return 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="devicebench", description="Compare devices by training on each.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    starter = commands.add_parser("init", help="write a study file and cluster profiles to edit")
+    starter.add_argument("folder", type=Path, nargs="?", default=Path())
+    commands.add_parser("run", help="run the pipeline; all arguments go to Snakemake")
+    commands.add_parser("doctor", help="show what this machine offers, and what is in the way")
+    merger = commands.add_parser("compare", help="merge result folders into one report")
+    merger.add_argument("folders", type=Path, nargs="+", metavar="RESULTS")
+    merger.add_argument("-o", "--output", type=Path, default=Path("comparison"), help="default: comparison")
+    merger.add_argument("--reference", metavar="FOLDER/DEVICE[/MODE]", help="default: the first cell")
+    merger.add_argument("--price", action="append", default=[], metavar="FOLDER/DEVICE=PER_HOUR")
+    merger.add_argument(
+        "--fail-slower", metavar="PERCENT", help="exit with 1 if the second folder is slower by more"
+    )
+    return parser
+
+
+def run(arguments: list[str]) -> None:
+    os.execv(
+        sys.executable,
+        [sys.executable, "-P", "-m", "snakemake", "--snakefile", PIPELINE / "Snakefile", *arguments],
+    )
+
+
+def init(folder: Path) -> int:
+    profiles = [
+        file for name in ("slurm", "cluster-generic") for file in (PIPELINE / "profiles" / name).glob("*.*")
+    ]
+    targets = {PIPELINE / "config" / "starter.yaml": folder / "study.yaml"}
+    targets |= {file: folder / file.relative_to(PIPELINE) for file in sorted(profiles)}
+    for source, target in targets.items():
+        if target.exists():
+            print(f"Kept {target}, which exists already")
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, target)
+        print(f"Wrote {target}")
+    print("Edit study.yaml, then: devicebench run --cores 4 --configfile study.yaml")
+    return 0

@@ -1,0 +1,60 @@
+"""`devicebench doctor`: what this machine offers, and what is in the way."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from devicebench.devices import hardware
+from devicebench.study.resolve import cache_folder
+
+TRY_DEVICE = """
+import sys
+from devicebench.config.settings import Device
+from devicebench.devices.runtime import open_device, versions
+from devicebench.errors import UserError
+try:
+    print(", ".join(map(" ".join, versions(open_device(Device.model_validate(sys.argv[1])).device).items())))
+except UserError as error:
+    sys.exit(str(error))
+"""
+
+
+def doctor() -> int:
+    """Exits with 1 if something that is present does not work."""
+    gpus, cache = hardware.visible_gpus(), cache_folder()
+    existing = next(folder for folder in [cache, *cache.parents] if folder.exists())
+    writable = existing.is_dir() and os.access(existing, os.W_OK)
+    room = (
+        f"{shutil.disk_usage(existing).free / 1e9:.0f} GB free"
+        if writable
+        else "not writable; set DEVICEBENCH_CACHE"
+    )
+    bf16 = "with bf16" if hardware.cpu_has_bf16() else "without bf16"
+    findings = [
+        _try("cpu", f"{hardware.cpu_model()}, {hardware.usable_cores()} usable cores, {bf16}"),
+        *(_try(f"cuda:{index}", f"{model}, driver {gpus.driver}") for index, model in enumerate(gpus.models)),
+        *([] if gpus.models else [(True, f"GPU: none, as {gpus.why_none}")]),
+        (writable, f"cache: {cache}, {room}"),
+        (
+            True,
+            f"containers: {_which('apptainer', 'singularity') or 'no Apptainer, so no --use-singularity'}",
+        ),
+        (True, f"scheduler: {_which('sbatch', 'qsub', 'bsub') or 'none found'}"),
+    ]
+    for fine, text in findings:
+        print(f"{'ok  ' if fine else 'FAIL'}  {text}")
+    return 0 if all(fine for fine, _ in findings) else 1
+
+
+def _which(*programs: str) -> str | None:
+    return next(filter(None, map(shutil.which, programs)), None)
+
+
+def _try(device: str, description: str) -> tuple[bool, str]:
+    """In a process of its own, since a broken driver can crash one."""
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", TRY_DEVICE, device], capture_output=True, text=True, check=False
+    )
+    last_line = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
+    return not done.returncode, f"{device}: {description}; {last_line}"

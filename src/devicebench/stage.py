@@ -1,0 +1,65 @@
+"""What every script in scripts/ shares: its arguments, and how it fails."""
+
+import argparse
+import errno
+import gc
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from devicebench.errors import UserError, brief, error_text
+from devicebench.study.model import Study
+
+ARGUMENTS = {
+    "dataset": "a dataset's name",
+    "experiment": "an experiment's name",
+    "device": "a device's name",
+    "cell": "EXPERIMENT/DEVICE/MODE",
+    "repeat": "counts from 0",
+}
+
+
+@contextmanager
+def stage(description: str | None, *arguments: str) -> Iterator[tuple[Study, argparse.Namespace]]:
+    """Scripts import their stage inside this block, so that a broken installation is explained too."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("study", type=Path, help="a frozen study, from the results' frozen/ folder")
+    for name in arguments:
+        parser.add_argument(name, help=ARGUMENTS[name], type=int if name == "repeat" else str)
+    parsed = parser.parse_args()
+    # Importing torch makes a million long-lived objects. Scanning them again and again, and once
+    # more at exit, would be a quarter of a short job.
+    gc.set_threshold(100_000)
+    try:
+        yield Study.read(parsed.study), parsed
+    except KeyboardInterrupt:
+        print(error_text("interrupted. Run the same command to go on."), file=sys.stderr)
+        sys.exit(130)
+    except Exception as error:
+        print(error_text(explain(error)), file=sys.stderr, flush=True)
+        sys.exit(1)
+    finally:
+        gc.freeze()
+
+
+def explain(error: Exception) -> str:
+    """The cause and, where we know one, the fix. An error that we did not foresee keeps its traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"no room to write {error.filename or 'a file'}: {error.strerror}. Free some space and run again."
+        )
+    if isinstance(error, PermissionError):
+        return f"no permission for {error.filename}. Change its permissions, or choose another folder."
+    if is_out_of_memory(error):
+        return f"out of memory ({brief(error)}). Lower batch_size or the dataset's size."
+    traceback.print_exception(error)
+    return brief(error)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text

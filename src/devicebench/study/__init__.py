@@ -1,0 +1,1 @@
+"""A study file resolved into cells and fingerprints. Never imports torch."""

@@ -1,0 +1,97 @@
+"""Digests of source code, ours and the user's, and the copy of ours that jobs run."""
+
+import ast
+import shutil
+from pathlib import Path
+
+from devicebench.errors import UserError
+from devicebench.files import cache_entry, digest, file_digest
+
+PACKAGE = Path(__file__).resolve().parents[1]
+CHECKOUT = PACKAGE.parents[1]
+PIPELINE = PACKAGE / "_pipeline" if (PACKAGE / "_pipeline").is_dir() else CHECKOUT
+"""The folder with the Snakefile: inside the package when that was installed from a wheel."""
+
+# The code whose change makes a stage's results out of date.
+STAGE_CODE = {
+    "prepare": ("devicebench/prepare/", "devicebench/fetch/locate.py", "devicebench/fetch/listing.py"),
+    "train": (
+        *("devicebench/train/", "devicebench/tune/", "devicebench/fast/", "devicebench/models/"),
+        *("devicebench/devices/runtime.py", "scripts/train.py", "scripts/tune.py"),
+    ),
+    "evaluate": ("devicebench/evaluate/", "scripts/evaluate.py"),
+    "probe": ("devicebench/probe/", "devicebench/devices/runtime.py", "scripts/probe.py"),
+    "all": ("",),
+}
+
+
+def our_files() -> dict[str, Path]:
+    """What jobs need, by its place in the copy."""
+    library = [path for pattern in ("*.py", "*.j2", "*.css") for path in PACKAGE.rglob(pattern)]
+    files = {f"devicebench/{path.relative_to(PACKAGE)}": path for path in library}
+    for folder, pattern in [("scripts", "*.py"), ("containers", "*.*")]:
+        files |= {f"{folder}/{path.name}": path for path in (PIPELINE / folder).glob(pattern)}
+    return {
+        name: path for name, path in sorted(files.items()) if "/_pipeline/" not in name and "/." not in name
+    }
+
+
+def stage_digests() -> dict[str, str]:
+    digests = {name: file_digest(path) for name, path in our_files().items()}
+    return {
+        stage: digest({name: value for name, value in digests.items() if name.startswith(prefixes)})
+        for stage, prefixes in STAGE_CODE.items()
+    }
+
+
+def copy_code(target: Path) -> None:
+    """Jobs run a copy: edits cannot reach queued jobs, and a container sees none of the host's packages."""
+    with cache_entry(target) as draft:
+        if draft is None:
+            return
+        for name, path in our_files().items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, draft / name)
+
+
+def import_roots(model_file: Path) -> list[Path]:
+    """Where a model file's imports are looked for: beside it, and above its package."""
+    top = model_file.parent
+    while (top / "__init__.py").exists() and top != top.parent:
+        top = top.parent
+    return list(dict.fromkeys([model_file.parent, top, model_file.parent.parent]))
+
+
+def model_source_digest(model_file: Path) -> str:
+    """Of the file and of the user's files that it imports, directly or not."""
+    if not model_file.is_file():
+        raise UserError(f"the model file {model_file} does not exist. Relative paths start at {Path.cwd()}.")
+    roots = import_roots(model_file)
+    found, waiting = {model_file}, [model_file]
+    while waiting:
+        fresh = set(_imported_files(waiting.pop(), roots)) - found
+        found |= fresh
+        waiting += fresh
+    # Git gives Windows other line ends, and that is no other model.
+    return digest(sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in found))
+
+
+def _imported_files(file: Path, roots: list[Path]) -> list[Path]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):
+        return []  # The check stage reports it, with its line.
+    modules: list[tuple[Path, str]] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            modules += [(root, alias.name) for root in roots for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            bases = file.parents[node.level - 1 : node.level] if node.level else roots
+            modules += [(base, f"{node.module or ''}.{alias.name}") for base in bases for alias in node.names]
+    files = []
+    for folder, module in modules:
+        files.append(folder / "__init__.py")
+        for part in filter(None, module.split(".")):
+            files += [folder / f"{part}.py", folder / part / "__init__.py"]
+            folder = folder / part
+    return [path for path in files if path.is_file()]

@@ -1,0 +1,115 @@
+"""From the devices that a study names, or `auto`, to those that its jobs get."""
+
+import importlib.util
+import os
+import re
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+from devicebench.config.settings import Cluster, Device, Settings
+from devicebench.devices import hardware
+from devicebench.errors import UserError
+
+CLUSTER_THREADS = 4
+GPU_HOST_THREADS = 4
+PLACEMENT = {"partition", "gpu_model", "nodelist", "constraint"}
+
+
+@dataclass(frozen=True)
+class Host:
+    """The machine on which Snakemake was started, and how."""
+
+    cores: int
+    on_cluster: bool = False
+    in_container: bool = False
+    cpu: str = ""
+    gpus: hardware.Gpus = field(default_factory=hardware.Gpus)
+    torch: str = ""
+    torch_has_cuda: bool = True
+
+    @classmethod
+    def here(cls, cores: int, on_cluster: bool, in_container: bool) -> Self:
+        torch, has_cuda = ("", True) if in_container else _installed_torch()
+        if on_cluster:  # A login node says nothing about where jobs run.
+            return cls(min(CLUSTER_THREADS, os.cpu_count() or 1), True, in_container, torch=torch)
+        cores = min(cores, hardware.usable_cores())
+        return cls(cores, False, in_container, hardware.cpu_model(), hardware.visible_gpus(), torch, has_cuda)
+
+
+def _installed_torch() -> tuple[str, bool]:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise UserError("torch is not installed. Run `make install`, or add --use-singularity.")
+    build = hardware.read_optional(Path(spec.origin).with_name("version.py"))
+    cuda = re.search(r"^(?:cuda|hip)\b.*= *['\"]([\d.]+)", build, re.MULTILINE)
+    return f"{metadata.version('torch')} {metadata.version('torchvision')} {cuda and cuda[1]}", bool(cuda)
+
+
+def resolve_devices(settings: Settings, host: Host) -> tuple[list[Device], list[str]]:
+    """The devices with nothing left open, and what the report should say about them."""
+    named, notes = (settings.devices, list[str]()) if settings.devices else _auto(host)
+    devices = []
+    for device in named:
+        threads = _threads(device, host)
+        if device.threads and threads < device.threads:
+            notes.append(
+                f"{device.name} asks for {device.threads} threads, but --cores and the machine allow {threads}."
+            )
+        cluster = settings.cluster.model_dump(exclude_none=True) | device.cluster.model_dump(
+            exclude_none=True
+        )
+        filled = {"threads": threads, "time_limit": device.time_limit or settings.time_limit}
+        devices.append(device.model_copy(update=filled | {"cluster": Cluster(**cluster)}))
+    return devices, notes
+
+
+def _auto(host: Host) -> tuple[list[Device], list[str]]:
+    if host.on_cluster:
+        raise UserError(
+            "devices: auto looks at this machine, but a cluster runs jobs elsewhere. Name the devices, "
+            "as in devices: [cpu, {name: a100, kind: cuda, cluster: {gpu_model: a100}}]."
+        )
+    devices, models = [Device(name="cpu")], host.gpus.models
+    if not models or not (host.torch_has_cuda):
+        why = "the installed torch was built without CUDA" if models else host.gpus.why_none
+        if min(host.cores, hardware.physical_cores()) > 1:
+            devices.append(Device(name="cpu-1thread", threads=1))
+        return devices, [f"No GPU was used: {why}."]
+    for index in sorted({models.index(model) for model in models}):
+        devices.append(Device(name=f"cuda-{index}" if index else "cuda", kind="cuda", index=index))
+    if len(models) > 1:
+        devices.append(Device(name=f"cuda-x{len(models)}", kind="cuda", count=len(models), parallel="ddp"))
+    return devices, []
+
+
+def _threads(device: Device, host: Host) -> int:
+    if host.on_cluster:
+        return device.threads or max(
+            1, (device.cluster.cores or host.cores * device.processes) // device.processes
+        )
+    # Two threads on one physical core only get in each other's way, so use those on request only.
+    default = min(host.cores, hardware.physical_cores()) // device.processes
+    if device.kind == "cuda":
+        default = min(default, GPU_HOST_THREADS)
+    return max(1, min(device.threads or default, host.cores // device.processes))
+
+
+def identity(device: Device, host: Host) -> dict[str, Any]:
+    """What about a device decides its results."""
+    found = device.model_dump(include={"kind", "count", "parallel"})
+    if device.kind == "cpu":
+        found["threads"] = device.threads
+    if host.on_cluster:
+        placement = PLACEMENT - {"gpu_model"} if device.kind == "cpu" else PLACEMENT
+        return found | {"cluster": device.cluster.model_dump(include=placement)}
+    found["cpu"] = host.cpu
+    if device.kind == "cuda":
+        first = device.index or 0
+        found |= {
+            "index": first,
+            "gpus": host.gpus.models[first : first + device.count],
+            "driver": host.gpus.driver,
+        }
+    return found

@@ -1,0 +1,69 @@
+"""Every path under the results folder. Rules pass wildcards where others pass names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+RUN_RECORD = "run.json"
+WEIGHTS = "model.pt"
+WITNESS = "logits.npy"
+RUN_OUTPUTS = (RUN_RECORD, WEIGHTS, WITNESS)
+TABLES = ("summary.csv", "runs.csv", "epochs.csv")
+RESULTS_RECORD = "results.json"
+PAGES = ("report.html", "report.md", "summary.txt")
+
+
+def log_of(output: Path) -> Path:
+    """A job's log lies beside its record."""
+    return output.with_suffix(".log")
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    def frozen(self, key: str) -> Path:
+        return self.root / "frozen" / f"study-{key}.json"
+
+    def code(self, key: str) -> Path:
+        return self.root / "frozen" / f"code-{key}"
+
+    def image(self, key: str) -> Path:
+        return self.root / "image" / f"{key}.json"
+
+    def fetched(self, dataset: str, key: str) -> Path:
+        return self.root / "data" / dataset / f"fetched-{key}.json"
+
+    def prepared(self, dataset: str, key: str) -> Path:
+        return self.root / "data" / dataset / f"prepared-{key}.json"
+
+    def check(self, experiment: str, key: str) -> Path:
+        return self.root / "checks" / experiment / f"{key}.json"
+
+    def probe(self, device: str, key: str) -> Path:
+        return self.root / "probes" / device / f"{key}.json"
+
+    def cell(self, folder: str) -> Path:
+        return self.root / "runs" / folder
+
+    def plan(self, folder: str) -> Path:
+        return self.cell(folder) / "plan.json"
+
+    def run(self, folder: str, repeat: int | str) -> Path:
+        return self.cell(folder) / str(repeat)
+
+    def evaluation(self, folder: str, scorer: str, key: str) -> Path:
+        return self.cell(folder) / "evaluations" / scorer / f"{key}.json"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report"
+
+    def stamp(self, key: str) -> Path:
+        """The report's files have fixed names, so this file says which study they are complete for."""
+        return self.report / f".study-{key}"
+
+
+def conclusion(report: Path) -> str:
+    """The comparison as text, and where to find the rest."""
+    page, _, summary = (report / name for name in PAGES)
+    return f"{summary.read_text(encoding='utf-8')}\nReport: {page.absolute()}"

@@ -1,0 +1,127 @@
+"""A resolved study: all that its jobs may know, and where each of their files goes."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from devicebench.config.experiment import Experiment
+from devicebench.config.settings import Container, Dataset, Device
+from devicebench.errors import UserError, suggest
+from devicebench.files import digest
+from devicebench.records import Record, Stored
+from devicebench.study.layout import Layout
+
+
+class DatasetSpec(Record):
+    options: Dataset
+    source: Path
+    """The user's files or, for a download, their entry in the cache."""
+    downloads: bool
+    content: str
+    """A digest of the original files."""
+    key: str
+    """A digest of all that decides the prepared data."""
+
+
+class ExperimentSpec(Record):
+    settings: Experiment
+    """With absolute paths and the dataset's own spelling."""
+    recipe: dict[str, Any]
+    """With digests in place of paths, so that it is the same on every machine."""
+    check_key: str
+
+
+class DeviceSpec(Record):
+    settings: Device
+    """With its threads, time limit and cluster request filled in."""
+    identity: dict[str, Any]
+    probe_key: str
+
+
+class ImageSpec(Record):
+    settings: Container
+    key: str
+    path: Path
+    label: str
+    """What records say they ran in."""
+
+
+class Cell(Record):
+    experiment: str
+    device: str
+    mode: str
+    fingerprint: str
+    evaluations: dict[str, str]
+    """The key of each evaluation by the device that scores it, the cell's own first."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.experiment}/{self.device}/{self.mode}"
+
+    @property
+    def folder(self) -> str:
+        return f"{self.name}/{self.fingerprint}"
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.mode != "baseline"
+
+
+class Study(Stored):
+    config: dict[str, Any]
+    """The study file with its defaults filled in."""
+    results: Path
+    """Relative to the working directory, where it lies inside it."""
+    cache: Path
+    code: str
+    on_cluster: bool
+    repeats: int
+    seed: int
+    probe: bool
+    image: ImageSpec | None
+    devices: dict[str, DeviceSpec]
+    datasets: dict[str, DatasetSpec]
+    experiments: dict[str, ExperimentSpec]
+    cells: list[Cell]
+    notes: list[str]
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.model_dump(mode="json"), list(self.devices), list(self.experiments))
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.results)
+
+    @cached_property
+    def _cells_by_name(self) -> dict[str, Cell]:
+        return {cell.name: cell for cell in self.cells}
+
+    def cell(self, name: str) -> Cell:
+        if name not in self._cells_by_name:
+            raise UserError(f"the study has no cell '{name}'. {suggest(name, self._cells_by_name)}")
+        return self._cells_by_name[name]
+
+    def prepared_entry(self, dataset: str) -> Path:
+        return self.cache / "prepared" / self.datasets[dataset].key
+
+    def fetched(self, dataset: str) -> Path:
+        return self.layout.fetched(dataset, self.datasets[dataset].content)
+
+    def prepared(self, dataset: str) -> Path:
+        return self.layout.prepared(dataset, self.datasets[dataset].key)
+
+    def check(self, experiment: str) -> Path:
+        return self.layout.check(experiment, self.experiments[experiment].check_key)
+
+    def probed(self, device: str) -> Path:
+        return self.layout.probe(device, self.devices[device].probe_key)
+
+    def runs(self, cell: Cell) -> list[Path]:
+        return [self.layout.run(cell.folder, repeat) for repeat in range(self.repeats)]
+
+    def evaluations(self, cell: Cell) -> dict[str, Path]:
+        return {
+            scorer: self.layout.evaluation(cell.folder, scorer, key)
+            for scorer, key in cell.evaluations.items()
+        }

@@ -1,0 +1,220 @@
+"""From settings to a study: every cell, and the fingerprint that names its files."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from devicebench.config import spellings
+from devicebench.config.experiment import Experiment, Recipe
+from devicebench.config.settings import Container, Dataset, Settings
+from devicebench.errors import UserError, suggest
+from devicebench.fetch.listing import content_digest
+from devicebench.fetch.locate import locate
+from devicebench.fetch.sources import SAMPLE, SOURCES
+from devicebench.files import digest, file_digest
+from devicebench.study.code import PIPELINE, model_source_digest, stage_digests
+from devicebench.study.devices import Host, identity, resolve_devices
+from devicebench.study.model import Cell, DatasetSpec, DeviceSpec, ExperimentSpec, ImageSpec, Study
+
+DATA_KEYS = {"size", "channels", "test_fraction", "split_seed", "skip_unreadable"}
+CHECKED_KEYS = ("model", "model_source", "model_args", "weights", "batch_size", "normalize")
+
+
+def absolute(path: str) -> Path:
+    """`~` is expanded here, since inside a container it would mean the working directory."""
+    return Path(os.path.expandvars(os.path.expanduser(path))).resolve()  # noqa: PTH111 (Path raises on ~nobody)
+
+
+def cache_folder(configured: str | None = None) -> Path:
+    return absolute(configured or os.environ.get("DEVICEBENCH_CACHE") or "~/.cache/devicebench")
+
+
+def resolve(settings: Settings, host: Host) -> Study:
+    cache, code = cache_folder(settings.cache), stage_digests()
+    image = _image(settings.container, cache) if host.in_container else None
+    software = image.key if image else host.torch
+    resolved_devices, notes = resolve_devices(settings, host)
+    devices = {
+        device.name: DeviceSpec(
+            settings=device,
+            identity=(found := identity(device, host)),
+            probe_key=digest(found, software, code["probe"]),
+        )
+        for device in resolved_devices
+    }
+    datasets: dict[str, DatasetSpec] = {}
+    experiments: dict[str, ExperimentSpec] = {}
+    cells: list[Cell] = []
+    for position, typed in enumerate(settings.experiments):
+        name = settings.dataset_name(typed.dataset) or typed.dataset
+        if name not in datasets:
+            datasets[name] = _dataset(name, settings.datasets.get(name, Dataset()), cache, code["prepare"])
+        try:
+            experiment = _with_absolute_paths(typed).model_copy(update={"dataset": name})
+            recipe = recipe_of(experiment, cache)
+            basis = (datasets[name].key, software, code["train"])
+            check_key = digest({key: recipe[key] for key in CHECKED_KEYS}, bool(typed.epochs), basis)
+            experiments[typed.name] = spec = ExperimentSpec(
+                settings=experiment, recipe=recipe, check_key=check_key
+            )
+            cells += _cells(spec, settings, devices, basis, code["evaluate"])
+        except UserError as error:
+            raise UserError(f"experiments[{position}] ({typed.name}): {error}") from None
+    used = {name for cell in cells for name in cell.evaluations}
+    return Study(
+        config=_shareable(settings),
+        results=_results(settings.results),
+        cache=cache,
+        code=code["all"],
+        on_cluster=host.on_cluster,
+        repeats=settings.repeats,
+        seed=settings.seed,
+        probe=settings.probe,
+        image=image,
+        devices={name: device for name, device in devices.items() if name in used},
+        datasets=datasets,
+        experiments=experiments,
+        cells=cells,
+        notes=notes,
+    )
+
+
+def _shareable(settings: Settings) -> dict[str, Any]:
+    config = settings.model_dump(mode="json", exclude_none=True)
+    for dataset in config["datasets"].values():
+        dataset["mirrors"] = [spellings.without_password(url) for url in dataset["mirrors"]]
+    return {"devices": "auto"} | config
+
+
+def _results(typed: str) -> Path:
+    path = absolute(typed)
+    path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    if set("{}") & set(str(path)):
+        raise UserError(
+            f"results: Snakemake reads the braces in '{path}' as wildcards. Choose another folder."
+        )
+    if path.is_file():
+        raise UserError(f"results: {path} is a file. Name a folder.")
+    return path
+
+
+def _image(settings: Container, cache: Path) -> ImageSpec:
+    if settings.image and "://" not in settings.image:
+        path = absolute(settings.image)
+        if not path.is_file():
+            raise UserError(
+                f"container.image: {path} is not a file. Give a .sif file, or a URI such as docker://..."
+            )
+        key = content_digest([path], cache)
+        return ImageSpec(settings=settings, key=key, path=path, label=f"{path.name} ({key})")
+    if settings.image:
+        key = digest(settings.image)
+    else:
+        files = [
+            file_digest(PIPELINE / "containers" / name) for name in ("devicebench.def", "requirements.txt")
+        ]
+        key = digest(files, settings.torch, settings.torch_build, settings.bootstrap)
+    label = settings.image or f"devicebench-{key}.sif"
+    return ImageSpec(settings=settings, key=key, path=cache / "images" / key / "image.sif", label=label)
+
+
+def _dataset(name: str, options: Dataset, cache: Path, code: str) -> DatasetSpec:
+    downloads = options.path is None and name in SOURCES
+    if downloads:
+        content = digest(SOURCES[name].checksums)
+        source = cache / "raw" / f"{name}-{content}"
+    else:
+        source = absolute(options.path) if options.path else SAMPLE
+        content = local_content(name, source, cache)
+    key = digest(name, content, options.model_dump(include=DATA_KEYS), code)
+    return DatasetSpec(options=options, source=source, downloads=downloads, content=content, key=key)
+
+
+def local_content(name: str, source: Path, cache: Path) -> str:
+    try:
+        paths = locate(name, source).paths
+        return digest(content_digest(paths, cache), [path.name for path in paths[1:]])
+    except OSError as error:
+        raise UserError(f"datasets.{name}.path: cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _with_absolute_paths(experiment: Experiment) -> Experiment:
+    update = {"weights": experiment.weights and str(absolute(experiment.weights))}
+    if experiment.model_file:
+        update["model"] = f"{absolute(experiment.model_file)}:{experiment.model.rpartition(':')[2]}"
+    return experiment.model_copy(update=update)
+
+
+def recipe_of(experiment: Experiment, cache: Path) -> dict[str, Any]:
+    recipe = experiment.model_dump(mode="json", include=set(Recipe.model_fields)) | {"model_source": None}
+    for key in ("optimizer", "schedule"):
+        recipe[key] = {name: value for name, value in recipe[key].items() if value is not None}
+    if experiment.model_file:
+        recipe["model"] = Path(experiment.model).name
+        recipe["model_source"] = model_source_digest(Path(experiment.model_file))
+    if experiment.weights:
+        if not Path(experiment.weights).is_file():
+            raise UserError(
+                f"weights: {experiment.weights} is not a file. Relative paths start at {Path.cwd()}."
+            )
+        recipe["weights"] = content_digest([Path(experiment.weights)], cache)
+    return recipe
+
+
+def _cells(
+    spec: ExperimentSpec,
+    settings: Settings,
+    devices: dict[str, DeviceSpec],
+    basis: object,
+    evaluation_code: str,
+) -> list[Cell]:
+    experiment = spec.settings
+    wanted = [_device_name(name, devices) for name in experiment.devices or devices]
+    chosen = {name: device for name, device in devices.items() if name in wanted}
+    # A checkpoint from a CPU is scored once on each kind of GPU, not again on each count of them.
+    gpus: dict[str, str] = {}
+    for name, device in sorted(chosen.items(), key=lambda item: item[1].settings.count):
+        if device.settings.kind == "cuda":
+            gpus.setdefault(digest(device.identity.get("gpus", [])[:1], device.identity.get("cluster")), name)
+    cells = []
+    for name, device in chosen.items():
+        scorers = [name, *(gpus.values() if device.settings.kind == "cpu" else [])]
+        for mode in experiment.modes or settings.modes:
+            if device.settings.parallel == "dp" and mode != "baseline":
+                continue
+            keys = {"checkpoints"} | ({"workers"} if mode == "baseline" else {"plan", "tune_budget"})
+            how = experiment.model_dump(include=keys), settings.seed, device.settings.time_limit
+            evaluations = {
+                scorer: digest(devices[scorer].identity, settings.repeats, evaluation_code)
+                for scorer in scorers
+            }
+            fingerprint = digest(spec.recipe, basis, mode, how, device.identity)
+            cells.append(
+                Cell(
+                    experiment=experiment.name,
+                    device=name,
+                    mode=mode,
+                    fingerprint=fingerprint,
+                    evaluations=evaluations,
+                )
+            )
+        if not any(cell.device == name for cell in cells):
+            raise UserError(
+                f"device '{name}' uses parallel: dp, which runs in baseline only. Add that mode, or use ddp."
+            )
+    return cells
+
+
+def _device_name(typed: str, devices: dict[str, DeviceSpec]) -> str:
+    shorthand = spellings.device_shorthand(typed) or {}
+    for name in (typed, shorthand.get("name"), spellings.known_spelling(typed, devices)):
+        if name in devices:
+            return name
+    raise UserError(f"devices: '{typed}' is not one of the study's devices. {suggest(typed, devices)}")
+
+
+def confirm_unchanged(study: Study, experiment: str) -> None:
+    """A job must not file the results of a model that was edited while it queued under the old fingerprint."""
+    spec = study.experiments[experiment]
+    if recipe_of(spec.settings, study.cache) != spec.recipe:
+        raise UserError(f"the model or weights of '{experiment}' changed after the study started. Run again.")

@@ -1,0 +1,114 @@
+"""Building or pulling the container image."""
+
+import os
+import re
+import shlex
+import shutil
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+
+from devicebench.config.settings import Container
+from devicebench.errors import UserError
+from devicebench.files import cache_entry
+from devicebench.records import Manifest
+from devicebench.study.model import Study
+from devicebench.workflow.container import is_confined_root, program
+
+BASES = {"docker": "debian:bookworm-slim", "debootstrap": "bookworm"}
+
+
+def obtain_image(study: Study) -> None:
+    """Build or pull the image into the cache, unless the study names a file."""
+    assert study.image
+    settings = study.image.settings
+    if not study.image.path.exists():
+        with cache_entry(study.image.path.parent) as draft:
+            if draft:
+                _build(settings, study.layout.code(study.code).absolute() / "containers", draft, study.cache)
+    Manifest(entry=str(study.image.path)).write(study.layout.image(study.image.key))
+
+
+def _build(settings: Container, definitions: Path, draft: Path, cache: Path) -> None:
+    scratch = draft / "tmp"
+    scratch.mkdir()
+    # The jobs' settings are not for the build, which unpacks more than most /tmp can hold.
+    ours = {
+        f"{prefix}_{name}" for prefix in ("APPTAINER", "SINGULARITY") for name in ("BIND", "NV", "USERNS")
+    }
+    environment = {name: value for name, value in os.environ.items() if name not in ours}
+    environment.setdefault("APPTAINER_TMPDIR", str(scratch))
+    environment.setdefault("APPTAINER_CACHEDIR", str(cache / "apptainer"))
+    if settings.image:
+        command = [program(), "pull", str(draft / "image.sif"), settings.image]
+        advice = f"Check the address {settings.image}, or give container.image the path of a .sif file."
+    else:
+        print("Building the image. That takes some minutes and 12 GB of disk, once.", flush=True)
+        command = [
+            program(),
+            "build",
+            *_build_options(settings, scratch),
+            str(draft / "image.sif"),
+            "devicebench.def",
+        ]
+        advice = (
+            "Without a registry, set container: {bootstrap: debootstrap}. Where builds are forbidden, "
+            "build elsewhere and set container: {image: PATH}."
+        )
+    if subprocess.run(command, cwd=definitions, env=environment, check=False).returncode:
+        raise UserError(f"Apptainer could not make the image; its messages are above. {advice}")
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _build_options(settings: Container, scratch: Path) -> list[str]:
+    _, minor, patch = settings.torch.split(".")
+    arguments = {
+        "BOOTSTRAP": settings.bootstrap,
+        "BASE": BASES[settings.bootstrap],
+        "TORCH": settings.torch,
+        "TORCHVISION": f"0.{int(minor) + 15}.{patch}",
+        "TORCH_BUILD": settings.torch_build,
+    }
+    if settings.bootstrap == "debootstrap":
+        arguments["MIRROR"] = settings.mirror or _debian_mirror()
+    options = [f"--build-arg={name}={value}" for name, value in arguments.items()]
+    options += [f"--bind={_host_network_settings(scratch)}:/mnt"]
+    if os.environ.get("DEVICEBENCH_FAST_IMAGE"):
+        options.append("--mksquashfs-args=-comp zstd -Xcompression-level 1")
+    return options + ["--fakeroot"] * is_confined_root()
+
+
+def _debian_mirror() -> str:
+    query = "apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' 2>/dev/null"
+    found = [line for line in subprocess.getoutput(query).split() if line.startswith("http")]
+    if not found:
+        raise UserError(
+            "container.mirror: debootstrap needs a Debian mirror, and this host has none. Name one."
+        )
+    return found[0]
+
+
+def _host_network_settings(scratch: Path) -> Path:
+    """What pip needs behind a proxy or a mirror. It is bound during the build, so none of it stays in the image."""
+    folder = scratch / "host"
+    folder.mkdir()
+    pip = subprocess.run(
+        [sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True, check=False
+    )
+    configured = dict(re.findall(r"^[^=]*\.([\w-]+)='(.*)'$", pip.stdout, re.MULTILINE))
+    variables = {
+        name: value for name, value in os.environ.items() if re.fullmatch("(?i)(https?|no)_proxy", name)
+    }
+    if "index-url" in configured:
+        variables["PIP_INDEX_URL"] = configured["index-url"]
+    bundle = (
+        configured.get("cert") or os.environ.get("SSL_CERT_FILE") or ssl.get_default_verify_paths().cafile
+    )
+    if bundle and Path(bundle).is_file():
+        shutil.copyfile(bundle, folder / "ca.pem")
+        variables["PIP_CERT"] = "/mnt/ca.pem"
+    (folder / "env").write_text(
+        "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
+    )
+    return folder

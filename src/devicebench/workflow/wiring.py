@@ -1,0 +1,112 @@
+"""The functions that rules call: each job's command, inputs and resources."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from devicebench.study.layout import RUN_OUTPUTS
+from devicebench.study.model import Cell, Study
+from devicebench.workflow import cluster, container
+
+CELL = "{experiment}/{device}/{mode}/{fingerprint}"
+FIRST = 10**6
+"""The priority of what must precede every long job."""
+
+
+class Wiring:
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.image = container.image_link(study)
+
+    def script(self, name: str, *arguments: str, on_host: bool = False) -> Callable[..., str]:
+        """The command that runs a stage. `arguments` may name wildcards."""
+        code = self.study.layout.code(self.study.code).absolute()
+        variables = [
+            f"TORCHINDUCTOR_CACHE_DIR={self.study.cache / 'compiler'}",
+            # Keep scripts/ off the import path, where it would shadow a user's train.py.
+            "PYTHONSAFEPATH=1",
+            "PYTHONUNBUFFERED=1",
+        ]
+        if self.study.image and not on_host:
+            start = [
+                "env",
+                "-u",
+                "PYTHONHOME",
+                "PYTHONNOUSERSITE=1",
+                f"PYTHONPATH={code}",
+                *variables,
+                "python",
+            ]
+        else:
+            path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+            start = ["env", f"PYTHONPATH={path}", *variables, sys.executable]
+        start += [str(code / "scripts" / f"{name}.py"), str(self.study.layout.frozen(self.study.key))]
+
+        # Snakemake does not track a param that takes `resources`. This one changes with any
+        # edit of the study, and must not be a reason to train again.
+        def command(wildcards: Any, resources: Any) -> str:
+            return shlex.join([*start, *(argument.format(**wildcards) for argument in arguments)])
+
+        return command
+
+    def cell(self, wildcards: Any) -> Cell:
+        return self.study.cell(f"{wildcards.experiment}/{wildcards.device}/{wildcards.mode}")
+
+    def software(self, wildcards: Any) -> list[Path]:
+        return [self.study.layout.image(self.study.image.key)] if self.study.image else []
+
+    def download(self, wildcards: Any) -> list[Path]:
+        return (
+            [self.study.fetched(wildcards.dataset)]
+            if self.study.datasets[wildcards.dataset].downloads
+            else []
+        )
+
+    def downloads(self) -> list[Path]:
+        return [
+            self.study.fetched(name) for name, dataset in self.study.datasets.items() if dataset.downloads
+        ]
+
+    def data(self, wildcards: Any) -> Path:
+        return self.study.prepared(self.study.experiments[wildcards.experiment].settings.dataset)
+
+    def check(self, wildcards: Any) -> Path:
+        return self.study.check(wildcards.experiment)
+
+    def plan(self, wildcards: Any) -> list[Path]:
+        cell = self.cell(wildcards)
+        return [self.study.layout.plan(cell.folder)] if cell.is_tuned else []
+
+    def runs(self, wildcards: Any) -> list[Path]:
+        return [run / name for run in self.study.runs(self.cell(wildcards)) for name in RUN_OUTPUTS]
+
+    def records(self) -> list[Path]:
+        """Checkpoints are among them, so that one that is missing is trained again."""
+        study = self.study
+        runs = [run / name for cell in study.cells for run in study.runs(cell) for name in RUN_OUTPUTS]
+        evaluations = [path for cell in study.cells for path in study.evaluations(cell).values()]
+        return runs + evaluations + [study.probed(name) for name in study.devices if study.probe]
+
+    def threads(self, wildcard: str) -> Callable[[Any], int]:
+        return lambda wildcards: self.study.devices[wildcards[wildcard]].settings.threads or 1
+
+    def resources(self, wildcard: str | None = None, *, whole: bool = True) -> dict[str, Any]:
+        """For a timed job on the device that a wildcard names, or else for light work.
+
+        Unless `whole`, the job needs just one of the device's GPUs or processes.
+        """
+
+        def lookup(key: str) -> Callable[[Any], Any]:
+            def value(wildcards: Any) -> Any:
+                device = self.study.devices[wildcards[wildcard]].settings if wildcard else None
+                if device and not whole:
+                    device = device.model_copy(update={"count": 1})
+                return cluster.request(self.study, device).get(key)
+
+            return value
+
+        asked = {key: lookup(key) for key in cluster.REQUESTS} if self.study.on_cluster else {}
+        return {"machine": cluster.MACHINE if wildcard else 1, **asked}

@@ -1,0 +1,21 @@
+rule aggregate:
+    input:
+        image=ancient(wiring.software(None)),
+        records=wiring.records(),
+    output:
+        tables=[report(paths.report / name, category="Tables") for name in layout.TABLES],
+        results=paths.report / layout.RESULTS_RECORD,
+        stamp=paths.stamp(study.key),
+    log:
+        paths.root / "logs" / "aggregate.log",
+    localrule: True
+    container:
+        wiring.image
+    resources:
+        machine=1,
+    params:
+        command=wiring.script("aggregate"),
+    message:
+        "Aggregating"
+    shell:
+        "{params.command} 2>&1 | tee {log:q}"

@@ -1,0 +1,19 @@
+rule report:
+    input:
+        image=ancient(wiring.software(None)),
+        results=rules.aggregate.output.results,
+    output:
+        [report(paths.report / name, category="Report") for name in layout.PAGES],
+    log:
+        paths.root / "logs" / "report.log",
+    localrule: True
+    container:
+        wiring.image
+    resources:
+        machine=1,
+    params:
+        command=wiring.script("report"),
+    message:
+        "Writing the report"
+    shell:
+        "{params.command} 2>&1 | tee {log:q}"

@@ -1,0 +1,24 @@
+# All that decides a run is in its fingerprint, so no input's age is a reason to train again.
+rule train:
+    input:
+        image=ancient(wiring.software),
+        data=ancient(wiring.data),
+        check=ancient(wiring.check),
+        plan=ancient(wiring.plan),
+    output:
+        [paths.run(CELL, "{repeat}") / name for name in layout.RUN_OUTPUTS],
+    log:
+        layout.log_of(paths.run(CELL, "{repeat}") / layout.RUN_RECORD),
+    # Round by round across cells, so that drift favours no device.
+    priority: lambda wildcards: study.repeats - int(wildcards.repeat)
+    container:
+        wiring.image
+    threads: wiring.threads("device")
+    resources:
+        **wiring.resources("device"),
+    params:
+        command=wiring.script("train", "{experiment}/{device}/{mode}", "{repeat}"),
+    message:
+        "Training {wildcards.experiment} on {wildcards.device}, {wildcards.mode}, repeat {wildcards.repeat}"
+    shell:
+        "{params.command} 2>&1 | tee {log:q}"
