@@ -43,23 +43,19 @@ def _parser() -> argparse.ArgumentParser:
     merger.add_argument("-o", "--output", type=Path, default=Path("comparison"), help="default: comparison")
     merger.add_argument("--reference", metavar="FOLDER/DEVICE[/MODE]", help="default: the first cell")
     merger.add_argument("--price", action="append", default=[], metavar="FOLDER/DEVICE=PER_HOUR")
-    merger.add_argument(
-        "--fail-slower", metavar="PERCENT", help="exit with 1 if the second folder is slower by more"
-    )
+    merger.add_argument("--fail-slower", metavar="PERCENT", help="exit with 1 if the second folder is slower by more")
     return parser
 
 
 def run(arguments: list[str]) -> None:
     os.execv(
         sys.executable,
-        [sys.executable, "-P", "-m", "snakemake", "--snakefile", PIPELINE / "Snakefile", *arguments],
+        [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(PIPELINE / "Snakefile"), *arguments],
     )
 
 
 def init(folder: Path) -> int:
-    profiles = [
-        file for name in ("slurm", "cluster-generic") for file in (PIPELINE / "profiles" / name).glob("*.*")
-    ]
+    profiles = [file for name in ("slurm", "cluster-generic") for file in (PIPELINE / "profiles" / name).glob("*.*")]
     targets = {PIPELINE / "config" / "starter.yaml": folder / "study.yaml"}
     targets |= {file: folder / file.relative_to(PIPELINE) for file in sorted(profiles)}
     for source, target in targets.items():

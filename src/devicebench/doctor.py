@@ -26,9 +26,7 @@ def doctor() -> int:
     existing = next(folder for folder in [cache, *cache.parents] if folder.exists())
     writable = existing.is_dir() and os.access(existing, os.W_OK)
     room = (
-        f"{shutil.disk_usage(existing).free / 1e9:.0f} GB free"
-        if writable
-        else "not writable; set DEVICEBENCH_CACHE"
+        f"{shutil.disk_usage(existing).free / 1e9:.0f} GB free" if writable else "not writable; set DEVICEBENCH_CACHE"
     )
     bf16 = "with bf16" if hardware.cpu_has_bf16() else "without bf16"
     findings = [
@@ -53,8 +51,6 @@ def _which(*programs: str) -> str | None:
 
 def _try(device: str, description: str) -> tuple[bool, str]:
     """In a process of its own, since a broken driver can crash one."""
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", TRY_DEVICE, device], capture_output=True, text=True, check=False
-    )
+    done = subprocess.run([sys.executable, "-P", "-c", TRY_DEVICE, device], capture_output=True, text=True, check=False)
     last_line = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
     return not done.returncode, f"{device}: {description}; {last_line}"

@@ -49,9 +49,7 @@ def explain(error: Exception) -> str:
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return (
-            f"no room to write {error.filename or 'a file'}: {error.strerror}. Free some space and run again."
-        )
+        return f"no room to write {error.filename or 'a file'}: {error.strerror}. Free some space and run again."
     if isinstance(error, PermissionError):
         return f"no permission for {error.filename}. Change its permissions, or choose another folder."
     if is_out_of_memory(error):

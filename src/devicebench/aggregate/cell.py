@@ -106,9 +106,7 @@ class CellFigures:
         """With set-up, and only if every run got there: a mean over the lucky ones would flatter."""
         if not self.has_speed or len(self.target_hits) < len(self.runs):
             return None
-        return fmean(seconds for _, seconds in self.target_hits) + fmean(
-            map(runs.overhead_seconds, self.runs)
-        )
+        return fmean(seconds for _, seconds in self.target_hits) + fmean(map(runs.overhead_seconds, self.runs))
 
     def cost(self, seconds: float | None) -> float | None:
         price = self.device.price_per_hour
@@ -127,9 +125,7 @@ class CellFigures:
         probed = self.device.probe.hardware
         if (probed.gpus[:1] or probed.cpu) != (run.hardware.gpus[:1] or run.hardware.cpu):
             return None
-        precision = next(
-            (name for name in (run.plan.techniques if run.plan else []) if name in ceilings), "fp32"
-        )
+        precision = next((name for name in (run.plan.techniques if run.plan else []) if name in ceilings), "fp32")
         return ceilings[precision] * self.device.count
 
     @property
@@ -153,9 +149,7 @@ class CellFigures:
                 f"{group[0].hardware.label} and is left out; the figures are for {self.runs[0].hardware.label}"
             )
         if self.runs and runs.busy_threads(self.runs[0]) > self.runs[0].hardware.cores:
-            found.append(
-                f"its {runs.busy_threads(self.runs[0])} threads shared {self.runs[0].hardware.cores} cores"
-            )
+            found.append(f"its {runs.busy_threads(self.runs[0])} threads shared {self.runs[0].hardware.cores} cores")
         if self.parity_failed:
             found.append("a checkpoint failed the parity check")
         return found
@@ -175,9 +169,7 @@ class CellFigures:
         if self.status == "timed":
             part = run.epochs[0].images / run.dataset.train_count
             scaled = f", its epoch time is scaled from {part:.0%} of an epoch" if part < 1 else ""
-            found.append(
-                f"stopped by time_limit: it has no accuracy{scaled}, and its total time is a projection"
-            )
+            found.append(f"stopped by time_limit: it has no accuracy{scaled}, and its total time is a projection")
         if not self.epoch_times:
             found.append("evaluation only: no epochs were timed")
         elif len(self.runs) == 1:
@@ -185,18 +177,10 @@ class CellFigures:
         if resumed := [str(each.repeat) for each in self.runs if each.resumed_after]:
             found.append(f"repeat {', '.join(resumed)} was interrupted and resumed")
         if run.plan:
-            found += [
-                f"no {name}: {run.plan.dropped[name]}"
-                for name in ("bf16", "fp16")
-                if name in run.plan.dropped
-            ]
-        relaid = run.plan is not None and bool(
-            {"channels_last", "compile", "cuda_graph"} & set(run.plan.techniques)
-        )
+            found += [f"no {name}: {run.plan.dropped[name]}" for name in ("bf16", "fp16") if name in run.plan.dropped]
+        relaid = run.plan is not None and bool({"channels_last", "compile", "cuda_graph"} & set(run.plan.techniques))
         if run.model.has_dropout and (relaid or self.device.count > 1 or self.device.kind == "cuda"):
             found.append("not step-identical: dropout masks depend on the device and the memory layout")
         if run.model.has_batch_norm and self.device.count > 1:
             found.append("not step-identical: BatchNorm sees only each device's part of a batch")
-        return found + [
-            f"not scored on another device: {failure.text}" for failure in self.records.parity_failures
-        ]
+        return found + [f"not scored on another device: {failure.text}" for failure in self.records.parity_failures]

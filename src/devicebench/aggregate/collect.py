@@ -52,17 +52,13 @@ def _cell(study: Study, cell: Cell) -> CellResults:
         "prepare": study.prepared(dataset),
         "check": study.check(cell.experiment),
     }
-    found = CellResults(
-        experiment=cell.experiment, device=cell.device, mode=cell.mode, folder=f"runs/{cell.folder}"
-    )
+    found = CellResults(experiment=cell.experiment, device=cell.device, mode=cell.mode, folder=f"runs/{cell.folder}")
     for repeat, folder in enumerate(study.runs(cell)):
         try:
             if all((folder / name).exists() for name in RUN_OUTPUTS):
                 found.runs.append(Run.read(folder / RUN_RECORD))
                 continue
-            failure = _failure(
-                study, before | {"tune": study.layout.plan(cell.folder), "train": folder / RUN_RECORD}
-            )
+            failure = _failure(study, before | {"tune": study.layout.plan(cell.folder), "train": folder / RUN_RECORD})
         except UserError as error:
             failure = Failure(stage="train", cause=str(error))
         found.failures.append(failure.model_copy(update={"repeat": repeat}))

@@ -31,11 +31,7 @@ class Comparison:
     @cached_property
     def reference(self) -> CellFigures | None:
         alive = [cell for cell in self.cells if cell.status != "failed"]
-        asked = [
-            c
-            for c in alive
-            if self.preferred in ((c.records.device, None), (c.records.device, c.records.mode))
-        ]
+        asked = [c for c in alive if self.preferred in ((c.records.device, None), (c.records.device, c.records.mode))]
         return next(iter(asked + alive), None)
 
     @property
@@ -90,9 +86,7 @@ class Comparison:
         if not (ours and theirs):
             return None
         if list(ours) == list(theirs):
-            return paired_difference(
-                [*ours.values()], [*theirs.values()], 1 / cell.runs[0].dataset.test_count
-            )
+            return paired_difference([*ours.values()], [*theirs.values()], 1 / cell.runs[0].dataset.test_count)
         return difference([*ours.values()], [*theirs.values()])
 
     @cached_property
@@ -108,9 +102,7 @@ class Comparison:
     def leaders(self) -> list[CellFigures]:
         """The fastest cell, and those that cannot be told apart from it."""
         return [
-            cell
-            for cell in self.ranking
-            if cell is self.ranking[0] or not self.clearly_faster(self.ranking[0], cell)
+            cell for cell in self.ranking if cell is self.ranking[0] or not self.clearly_faster(self.ranking[0], cell)
         ]
 
     @property
@@ -135,9 +127,7 @@ class Comparison:
         return f"{cell.name} {FLAG}" if self.doubts(cell) else cell.name
 
     def note(self, cell: CellFigures) -> str:
-        inherited = (
-            self.reference and self.reference.doubts and cell is not self.reference and self.speedup(cell)
-        )
+        inherited = self.reference and self.reference.doubts and cell is not self.reference and self.speedup(cell)
         return "; ".join(
             [
                 *cell.problems,
@@ -150,8 +140,7 @@ class Comparison:
 
 def comparisons(results: Results) -> list[Comparison]:
     found = {
-        name: Comparison(name, experiment, [], results.reference)
-        for name, experiment in results.experiments.items()
+        name: Comparison(name, experiment, [], results.reference) for name, experiment in results.experiments.items()
     }
     for cell in results.cells:
         comparison = found[cell.experiment]

@@ -95,18 +95,14 @@ def _run_rows(comparison: Comparison, cell: CellFigures) -> Iterator[Row]:
         seconds, disturbances = runs.epoch_seconds(run), runs.disturbances(run)
         yield {
             **_keys(cell),
-            **run.model_dump(
-                include={"repeat", "status", "setup_seconds", "peak_memory_bytes", "seed", "image"}
-            ),
+            **run.model_dump(include={"repeat", "status", "setup_seconds", "peak_memory_bytes", "seed", "image"}),
             "epoch_seconds": seconds,
             "images_per_second": seconds and run.dataset.train_count / seconds,
             "train_seconds": runs.train_seconds(run),
             "test_accuracy": cell.accuracy_of(run),
             "reference": _reference_name(comparison),
             "speedup": reference_seconds / seconds if reference_seconds and seconds else None,
-            "note": "; ".join(
-                [*disturbances, *(f"resumed after epoch {epoch}" for epoch in run.resumed_after)]
-            ),
+            "note": "; ".join([*disturbances, *(f"resumed after epoch {epoch}" for epoch in run.resumed_after)]),
             "projected_train_seconds": runs.projected_train_seconds(run),
             "tune_seconds": run.plan and run.plan.tune_seconds,
             "date": run.date.isoformat(timespec="seconds"),
@@ -141,9 +137,5 @@ def as_csv(table: pd.DataFrame) -> str:
     def as_text(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
-    text = {
-        name: column.map(as_text)
-        for name, column in table.items()
-        if not pd.api.types.is_numeric_dtype(column)
-    }
+    text = {name: column.map(as_text) for name, column in table.items() if not pd.api.types.is_numeric_dtype(column)}
     return str(table.assign(**text).to_csv(index=False, lineterminator="\n"))

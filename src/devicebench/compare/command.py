@@ -11,16 +11,12 @@ from devicebench.report.write import report
 from devicebench.study.layout import Layout, conclusion
 
 
-def compare(
-    folders: list[Path], output: Path, reference: str | None, prices: list[str], limit: str | None
-) -> int:
+def compare(folders: list[Path], output: Path, reference: str | None, prices: list[str], limit: str | None) -> int:
     if limit is not None and len(folders) != 2:
         raise UserError("--fail-slower compares two folders. Give exactly BEFORE and AFTER.")
     share = None if limit is None else _share(limit)
     sources, target = load_labelled(folders), Layout(output).report
-    if any(target.glob(".study-*")) or target.resolve() in [
-        find_results(f).parent.resolve() for f in folders
-    ]:
+    if any(target.glob(".study-*")) or target.resolve() in [find_results(f).parent.resolve() for f in folders]:
         raise UserError(f"--output: {target} holds a study's own report. Choose another folder.")
     merged = merge(sources)
     if reference:

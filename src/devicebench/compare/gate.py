@@ -31,9 +31,7 @@ def gate(before: Results, after: Results, limit: float) -> Verdict:
         elif new.status == "failed":
             verdict.add(False, f"{name}: {'; '.join(new.problems)}")
         elif unlike := differences(basis(before, key[0]), basis(after, key[0])):
-            verdict.add(
-                False, f"{name}: missing afterwards, as the experiment now differs in {', '.join(unlike)}"
-            )
+            verdict.add(False, f"{name}: missing afterwards, as the experiment now differs in {', '.join(unlike)}")
         elif not (old.has_speed and new.has_speed):
             verdict.add(True, f"{name}: no earlier time to compare with")
         else:
@@ -46,9 +44,7 @@ def gate(before: Results, after: Results, limit: float) -> Verdict:
         if key not in old_cells:
             verdict.add(new.status != "failed", f"{'/'.join(key)}: {'; '.join(new.problems) or 'new'}")
     if not pairs:
-        verdict.add(
-            False, "nothing pairs: no cell has times for the same experiment, device name and mode in both"
-        )
+        verdict.add(False, "nothing pairs: no cell has times for the same experiment, device name and mode in both")
     verdict.lines += [
         "",
         "What changed:",
@@ -70,9 +66,7 @@ def _judge(old: CellFigures, new: CellFigures, limit: float) -> tuple[bool, str]
     text += f" (95% interval {low - 1:+.1%} to {high - 1:+.1%})"
     if low > 1 + limit:
         return False, f"{text}: slower by more than {limit * 100:g}%"
-    return True, text + (
-        ", over the limit but within noise; more repeats would tell" if value > 1 + limit else ""
-    )
+    return True, text + (", over the limit but within noise; more repeats would tell" if value > 1 + limit else "")
 
 
 def _changes(old: Run, new: Run) -> list[str]:
@@ -82,7 +76,5 @@ def _changes(old: Run, new: Run) -> list[str]:
 
     before, after = facts(old), facts(new)
     return [
-        f"{key} {before.get(key)} -> {after.get(key)}"
-        for key in before | after
-        if before.get(key) != after.get(key)
+        f"{key} {before.get(key)} -> {after.get(key)}" for key in before | after if before.get(key) != after.get(key)
     ]

@@ -16,9 +16,7 @@ def find_results(folder: Path) -> Path:
     for report in (Layout(folder).report, folder, Layout(folder / "results").report):
         if (report / RESULTS_RECORD).is_file():
             return report / RESULTS_RECORD
-    raise UserError(
-        f"{folder} holds no report/{RESULTS_RECORD}. Give the results folder of a study that has finished."
-    )
+    raise UserError(f"{folder} holds no report/{RESULTS_RECORD}. Give the results folder of a study that has finished.")
 
 
 def load_labelled(folders: Sequence[Path]) -> dict[str, Results]:
@@ -51,11 +49,7 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str
     keys = dict.fromkeys([*first, *second])
     if "data checksum" not in first or "data checksum" not in second:  # No run of one of them succeeded.
         keys.pop("data checksum", None)
-    return [
-        f"{key} ({first.get(key)} against {second.get(key)})"
-        for key in keys
-        if first.get(key) != second.get(key)
-    ]
+    return [f"{key} ({first.get(key)} against {second.get(key)})" for key in keys if first.get(key) != second.get(key)]
 
 
 def merge(sources: Mapping[str, Results]) -> Results:
@@ -79,9 +73,7 @@ def merge(sources: Mapping[str, Results]) -> Results:
             else:
                 shared = f"{name} ({label})" if name in bases else name
                 if name in bases and (unlike := differences(ours, bases[name])):
-                    merged.notes.append(
-                        f"{shared} is not compared with {name}. They differ in {', '.join(unlike)}."
-                    )
+                    merged.notes.append(f"{shared} is not compared with {name}. They differ in {', '.join(unlike)}.")
                 bases[shared], merged.experiments[shared] = ours, experiment.model_copy()
             for cell in (cell.model_copy(deep=True) for cell in results.cells if cell.experiment == name):
                 cell.experiment, cell.device, cell.folder = (
@@ -95,10 +87,7 @@ def merge(sources: Mapping[str, Results]) -> Results:
                     failure.log = failure.log and f"{label}/{failure.log}"
                 merged.cells.append(cell)
     for name in merged.experiments:
-        if (
-            len(labels := {cell.device.partition("/")[0] for cell in merged.cells if cell.experiment == name})
-            == 1
-        ):
+        if len(labels := {cell.device.partition("/")[0] for cell in merged.cells if cell.experiment == name}) == 1:
             merged.notes.append(f"Only {labels.pop()} has runs with the recipe and data of {name}.")
     return merged
 
@@ -122,9 +111,7 @@ def set_price(results: Results, typed: str) -> None:
     except ValueError:
         price = math.nan
     if not device or not 0 <= price < math.inf:
-        raise UserError(
-            f"--price: '{typed}' is not a price per hour. Write it as {next(iter(results.devices))}=1.50."
-        )
+        raise UserError(f"--price: '{typed}' is not a price per hour. Write it as {next(iter(results.devices))}=1.50.")
     results.devices[_device(results.devices, device, "--price")].price_per_hour = price
 
 
@@ -132,9 +119,7 @@ def _device(names: Iterable[str], typed: str, option: str) -> str:
     """The label may be left out where only one folder has the device."""
     matches = [name for name in names if typed in (name, name.partition("/")[2])]
     if len(matches) > 1:
-        raise UserError(
-            f"{option}: several folders have a device '{typed}'. Choose from: {', '.join(matches)}."
-        )
+        raise UserError(f"{option}: several folders have a device '{typed}'. Choose from: {', '.join(matches)}.")
     if not matches:
         raise UserError(f"{option}: there is no device '{typed}'. {suggest(typed, names)}")
     return matches[0]

@@ -46,9 +46,7 @@ class Named(Section):
     def refuse_others(self, keys: set[str]) -> None:
         if foreign := sorted(set(self.options) - keys):
             takes = ", ".join(sorted(keys)) or "no arguments"
-            raise ValueError(
-                f"{self.name} has no '{foreign[0]}'; it takes {takes}. Remove it or change name."
-            )
+            raise ValueError(f"{self.name} has no '{foreign[0]}'; it takes {takes}. Remove it or change name.")
 
 
 class Optimizer(Named):
@@ -70,9 +68,9 @@ class Optimizer(Named):
 
 
 class Schedule(Named):
-    name: Annotated[
-        Literal["constant", "cosine", "one-cycle", "step"], BeforeValidator(choice(*SCHEDULE_KEYS))
-    ] = "constant"
+    name: Annotated[Literal["constant", "cosine", "one-cycle", "step"], BeforeValidator(choice(*SCHEDULE_KEYS))] = (
+        "constant"
+    )
     eta_min: Amount | None = None
     pct_start: Annotated[float, Field(gt=0, lt=1)] | None = None
     div_factor: PositiveAmount | None = None

@@ -22,9 +22,7 @@ def schema() -> dict[str, Any]:
         for key in keys:
             sections[section]["properties"][key] = {"anyOf": [sections[section]["properties"][key], TEXT]}
     for section, key in [("Dataset", "size"), ("Normalize", "mean"), ("Normalize", "std")]:
-        sections[section]["properties"][key] = {
-            "anyOf": [sections[section]["properties"][key], {"type": "number"}]
-        }
+        sections[section]["properties"][key] = {"anyOf": [sections[section]["properties"][key], {"type": "number"}]}
     whole["$defs"]["Device"] = {"anyOf": [whole["$defs"]["Device"], TEXT]}
     return whole
 

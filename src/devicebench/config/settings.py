@@ -24,9 +24,7 @@ def _web_address(url: str) -> str:
 
 def _scheduler_word(text: str) -> str:
     if not re.fullmatch(r"[\w.,:+@=&|*/\[\]-]+", text):
-        raise ValueError(
-            f"'{text}' holds characters that no scheduler accepts here. Remove spaces and quotes."
-        )
+        raise ValueError(f"'{text}' holds characters that no scheduler accepts here. Remove spaces and quotes.")
     return text
 
 
@@ -46,9 +44,7 @@ class Cluster(Section):
     cores: PositiveCount | None = None
     """Cores to request. By default as many as the device's threads."""
     memory: Annotated[str, AfterValidator(lambda text: f"{spellings.megabytes(text)}M")] | None = None
-    runtime: Annotated[str, BeforeValidator(lambda text: f"{spellings.time_with_unit(text):.0f}s")] | None = (
-        None
-    )
+    runtime: Annotated[str, BeforeValidator(lambda text: f"{spellings.time_with_unit(text):.0f}s")] | None = None
 
 
 class Device(Section):
@@ -87,9 +83,7 @@ class Device(Section):
         if str(value.get("count", 1)) != "1":
             value = {"parallel": "ddp"} | value
         parts = {"kind": "{}", "index": "-{}", "count": "-x{}", "parallel": "-{}", "threads": "-{}thread"}
-        default = "".join(
-            form.format(value[key]) for key, form in parts.items() if value.get(key) is not None
-        )
+        default = "".join(form.format(value[key]) for key, form in parts.items() if value.get(key) is not None)
         return {"name": spellings.path_safe(default)} | value
 
     @model_validator(mode="after")
@@ -115,9 +109,7 @@ class Dataset(Section):
     """How long a mirror may stay silent."""
     size: tuple[PositiveCount, PositiveCount] | None = None
     """One side, or height and width."""
-    channels: Annotated[Literal[1, 3], BeforeValidator(lambda value: int(choice("1", "3")(value)))] | None = (
-        None
-    )
+    channels: Annotated[Literal[1, 3], BeforeValidator(lambda value: int(choice("1", "3")(value)))] | None = None
     test_fraction: Annotated[float, Field(gt=0, lt=1), BeforeValidator(spellings.share)] = 0.2
     """The share of each class to hold out when the data has no test split."""
     split_seed: Count = 0
@@ -149,9 +141,7 @@ class Container(Section):
     torch: Annotated[str, Field(pattern=r"^2\.(9|1[0-4])\.\d+$")] = "2.14.1"
     torch_build: Annotated[str, Field(pattern=r"^(default|cpu|cu\d+)$")] = "default"
     """default, cpu, or a CUDA build such as cu126."""
-    bootstrap: Annotated[
-        Literal["docker", "debootstrap"], BeforeValidator(choice("docker", "debootstrap"))
-    ] = "docker"
+    bootstrap: Annotated[Literal["docker", "debootstrap"], BeforeValidator(choice("docker", "debootstrap"))] = "docker"
     mirror: Annotated[str, AfterValidator(_web_address)] | None = None
     """Debian's mirror for debootstrap. By default the host's."""
 
@@ -189,9 +179,7 @@ class Settings(Section):
         if not isinstance(value, dict):
             return value
         names = [spellings.known_spelling(name, BUILT_IN_DATASETS) or name for name in value]
-        return {
-            name: item or {} for name, item in zip(spellings.distinct(names), value.values(), strict=True)
-        }
+        return {name: item or {} for name, item in zip(spellings.distinct(names), value.values(), strict=True)}
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:

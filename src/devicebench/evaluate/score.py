@@ -36,12 +36,8 @@ def evaluate(study: Study, cell: Cell, scorer: str) -> None:
         measured = measure_inference(as_trained, work.data.test.images)
         evaluation.latency_seconds, evaluation.inference_images_per_second = measured
     evaluation.write(study.evaluations(cell)[scorer])
-    accuracies = [
-        f"{score.test_accuracy:.2%}" for score in evaluation.scores if score.test_accuracy is not None
-    ]
-    print(
-        f"{cell.name} scored on {scorer}: {', '.join(accuracies) or 'no accuracy, as training was stopped'}"
-    )
+    accuracies = [f"{score.test_accuracy:.2%}" for score in evaluation.scores if score.test_accuracy is not None]
+    print(f"{cell.name} scored on {scorer}: {', '.join(accuracies) or 'no accuracy, as training was stopped'}")
 
 
 def score_run(work: Workload, folder: Path, *, own_device: bool) -> tuple[Score, Predictor]:

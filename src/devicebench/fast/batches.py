@@ -40,9 +40,7 @@ class BatchSource(ABC):
         return list(self._batches(self.order.draws(0), list(by_size.values())))
 
     def _batches(self, draws: np.ndarray, shares: list[Share]) -> Iterator[Batch]:
-        for tensors, share in zip(
-            self._tensors(draws, [share.rows for share in shares]), shares, strict=True
-        ):
+        for tensors, share in zip(self._tensors(draws, [share.rows for share in shares]), shares, strict=True):
             yield Batch(tensors, share.size, share.weight)
 
     @abstractmethod
@@ -118,9 +116,7 @@ class Batches(BatchSource):
             ahead = deque(reader.submit(read, part) for part in rows[:PREFETCH])
             queued: deque[torch.cuda.Event] = deque()
             for position in range(len(rows)):
-                ahead.extend(
-                    reader.submit(read, part) for part in rows[position + PREFETCH : position + PREFETCH + 1]
-                )
+                ahead.extend(reader.submit(read, part) for part in rows[position + PREFETCH : position + PREFETCH + 1])
                 yield ahead.popleft().result()
                 if on_gpu:  # Stay a few steps ahead of the GPU at most, or pinned batches pile up.
                     queued.append(torch.cuda.current_stream(self.device).record_event())

@@ -18,9 +18,7 @@ class Pixels:
         simplest = [values[0, 0, 0] if (values == values[0]).all() else values for values in on_host]
         self._mean, self._std = (values.to(device) for values in simplest)
 
-    def __call__(
-        self, images: torch.Tensor, layout: torch.memory_format = torch.contiguous_format
-    ) -> torch.Tensor:
+    def __call__(self, images: torch.Tensor, layout: torch.memory_format = torch.contiguous_format) -> torch.Tensor:
         scaled = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=layout).div_(255)
         return scaled.sub_(self._mean).div_(self._std) if self._normalizes else scaled
 
@@ -33,6 +31,4 @@ def crop_and_flip(images: torch.Tensor, draws: torch.Tensor, padding: int) -> to
     rows = top + torch.arange(height, device=images.device)
     columns = left + torch.where(flipped.bool(), width - 1 - across, across)
     padded = functional.pad(images, (0, 0, padding, padding, padding, padding))
-    return padded[
-        torch.arange(count, device=images.device)[:, None, None], rows[:, :, None], columns[:, None, :]
-    ]
+    return padded[torch.arange(count, device=images.device)[:, None, None], rows[:, :, None], columns[:, None, :]]

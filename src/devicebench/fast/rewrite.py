@@ -11,9 +11,7 @@ from torch.overrides import TorchFunctionMode
 VECTOR_WIDTH = 8
 RELUS = {nn.ReLU, functional.relu, torch.relu, "relu"}
 MAX_POOLS = {nn.MaxPool2d, functional.max_pool2d, torch.max_pool2d}
-PER_CHANNEL = (
-    RELUS | MAX_POOLS | {nn.AvgPool2d, functional.avg_pool2d, nn.Tanh, torch.tanh, nn.Sigmoid, torch.sigmoid}
-)
+PER_CHANNEL = RELUS | MAX_POOLS | {nn.AvgPool2d, functional.avg_pool2d, nn.Tanh, torch.tanh, nn.Sigmoid, torch.sigmoid}
 
 
 class NothingToRewrite(Exception):
@@ -21,9 +19,7 @@ class NothingToRewrite(Exception):
 
 
 class ViewsAsReshapes(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
             func = torch.Tensor.reshape
         return func(*args, **(kwargs or {}))
@@ -66,22 +62,19 @@ def _operation(traced: fx.GraphModule, node: fx.Node) -> object:
 
 def _only_user(node: fx.Node) -> fx.Node | None:
     users = list(node.users)
-    return (
-        users[0]
-        if len(users) == 1 and users[0].args[:1] == (node,) and len(users[0].all_input_nodes) == 1
-        else None
-    )
+    return users[0] if len(users) == 1 and users[0].args[:1] == (node,) and len(users[0].all_input_nodes) == 1 else None
 
 
 def _pool_first(traced: fx.GraphModule) -> bool:
     """The largest of rectified values is the rectified largest value."""
     changed = False
-    for relu in list(traced.graph.nodes):
+    nodes: list[fx.Node] = list(traced.graph.nodes)
+    for relu in nodes:
         pool = _only_user(relu)
         if not (pool and _operation(traced, relu) in RELUS and _operation(traced, pool) in MAX_POOLS):
             continue
         (source,) = relu.all_input_nodes
-        if _only_user(source) is relu:  # No other reader may depend on a ReLU that works in place.
+        if len(source.users) == 1:  # No other reader may depend on a ReLU that works in place.
             pool.replace_all_uses_with(relu)
             pool.replace_input_with(relu, source)
             relu.replace_input_with(source, pool)
@@ -94,9 +87,7 @@ def _pad_channels(traced: fx.GraphModule) -> bool:
     """Widen what flows from one convolution, through per-channel layers only, into another."""
 
     def conv_at(node: fx.Node | None) -> nn.Conv2d | None:
-        module = (
-            traced.get_submodule(str(node.target)) if node and _operation(traced, node) is nn.Conv2d else None
-        )
+        module = traced.get_submodule(str(node.target)) if node and _operation(traced, node) is nn.Conv2d else None
         return module if isinstance(module, nn.Conv2d) and module.groups == 1 else None
 
     extra_in: dict[fx.Node, int] = {}

@@ -71,6 +71,7 @@ class TrainStep:
         self._layout = layout_of(self.techniques)
         self._forward = self._fast_forward(wrap)
         self.optimizer = self._make_optimizer(optimizer, dict(options))
+        self._lr: float = self.optimizer.defaults["lr"]
         self._scaler = torch.amp.GradScaler(self.device.type, enabled="fp16" in self.techniques)
         self._replays: dict[int, Replay] = {}
         # DDP regroups its buckets in the second step.
@@ -95,9 +96,7 @@ class TrainStep:
         self.mark("loading")
         self.optimizer.zero_grad(set_to_none=True)
         with forward_context(self.techniques, self.device):
-            loss = nn.functional.cross_entropy(
-                self._forward(images), labels, label_smoothing=self._label_smoothing
-            )
+            loss = nn.functional.cross_entropy(self._forward(images), labels, label_smoothing=self._label_smoothing)
         if weight != 1:
             loss = loss * weight
         self.mark("forward")
@@ -125,10 +124,7 @@ class TrainStep:
     ) -> torch.optim.Optimizer:
         if "fused_optimizer" in self.techniques:
             options["fused"] = True
-        optimizer = make(
-            [parameter for parameter in self.model.parameters() if parameter.requires_grad], **options
-        )
-        self._lr = optimizer.defaults["lr"]
+        optimizer = make([parameter for parameter in self.model.parameters() if parameter.requires_grad], **options)
         if "cuda_graph" in self.techniques:
             for group in optimizer.param_groups:
                 # A graph freezes Python numbers, so the learning rate must live on the device.
@@ -144,9 +140,7 @@ class TrainStep:
             for batch in examples * rounds:
                 self(batch)
             if "cuda_graph" in self.techniques:
-                self._replays = {
-                    batch.size: Replay(self._work, batch.tensors, self.device) for batch in examples
-                }
+                self._replays = {batch.size: Replay(self._work, batch.tensors, self.device) for batch in examples}
                 for batch in examples:  # A graph's first launch uploads it.
                     self(batch)
         self.restore(start)
@@ -175,9 +169,7 @@ class TrainStep:
         """In place, because a graph holds the addresses. For SGD and Adam, zeroed state is fresh state."""
         for tensor, saved in zip(self._model_tensors(), state["model"], strict=True):
             tensor.copy_(saved)
-        for parameter, saved in zip(
-            self.optimizer.param_groups[0]["params"], state["optimizer"], strict=True
-        ):
+        for parameter, saved in zip(self.optimizer.param_groups[0]["params"], state["optimizer"], strict=True):
             current = self.optimizer.state[parameter]
             for key in saved.keys() - current.keys():  # Its first gradient came after the warm-up.
                 on_host = key == "step" and "fused_optimizer" not in self.techniques

@@ -45,9 +45,7 @@ def image_files(folder: Path) -> Iterator[str]:
     """All images below a folder, sorted. SQLite sorts on disk, so memory does not grow with their number."""
     with closing(sqlite3.connect("")) as db:
         db.execute("create table files (path blob)")
-        db.executemany(
-            "insert into files values (?)", ((os.fsencode(path),) for path in unordered_images(str(folder)))
-        )
+        db.executemany("insert into files values (?)", ((os.fsencode(path),) for path in unordered_images(str(folder))))
         for (path,) in db.execute("select path from files order by path"):
             yield os.fsdecode(path)
 

@@ -78,9 +78,7 @@ def _recognise(name: str, path: Path, depth: int) -> Located | None:
     nested = [found for item in inner if depth < 6 and (found := _recognise(name, item, depth + 1))]
     if len(nested) > 1:
         options = ", ".join(str(os.path.commonpath(found.paths)) for found in nested)
-        raise UserError(
-            f"datasets.{name}.path: {path} holds several datasets. Point it at one of: {options}."
-        )
+        raise UserError(f"datasets.{name}.path: {path} holds several datasets. Point it at one of: {options}.")
     return nested[0] if nested else None
 
 

@@ -22,9 +22,7 @@ class Source:
 
 
 def _idx(*checksums: str) -> dict[str, str]:
-    return {
-        f"{name}.gz": f"unpacked-sha256:{value}" for name, value in zip(IDX_FILES, checksums, strict=True)
-    }
+    return {f"{name}.gz": f"unpacked-sha256:{value}" for name, value in zip(IDX_FILES, checksums, strict=True)}
 
 
 CIFAR_MIRRORS = ("https://www.cs.toronto.edu/~kriz/", "https://dataset.bj.bcebos.com/cifar/")

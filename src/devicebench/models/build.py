@@ -46,11 +46,7 @@ def build_model(recipe: Recipe, data: DatasetInfo, seed: int) -> nn.Module:
         raise
     except Exception as error:
         small = not source and isinstance(error, RuntimeError)
-        fix = (
-            "Raise the dataset's size."
-            if small
-            else "Check model_args, which its constructor is called with."
-        )
+        fix = "Raise the dataset's size." if small else "Check model_args, which its constructor is called with."
         raise UserError(
             f"{recipe.model} cannot be built for {data.height} x {data.width} images"
             f"{user_line(error, file)}: {brief(error)}. {fix}"
@@ -63,9 +59,7 @@ def build_model(recipe: Recipe, data: DatasetInfo, seed: int) -> nn.Module:
 def _from_user(constructor: Any, arguments: dict[str, Any], shape: Shape, classes: int) -> Any:
     """Arguments with the usual names for the dataset's classes and channels are filled in."""
     if isinstance(constructor, nn.Module):
-        raise UserError(
-            "name the model's class, or a function that returns it, so that each run starts afresh."
-        )
+        raise UserError("name the model's class, or a function that returns it, so that each run starts afresh.")
     usual = {"num_classes": classes, "n_classes": classes, "in_channels": shape[0]}
     accepted = inspect.signature(constructor).parameters
     # A default for in_channels is often the width of some inner layer, so it is left alone.

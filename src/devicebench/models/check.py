@@ -35,15 +35,11 @@ class HardCodedCuda(BaseException):
 class NoCuda(TorchFunctionMode):
     """Finds a hard-coded GPU whether or not this machine has one."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         moves = func in (torch.Tensor.to, torch._C._nn._parse_to, torch.Tensor.type)
         targets = [kwargs.get("device"), *(args if moves else ())]
-        if func is torch.Tensor.cuda or any(
-            isinstance(t, str | torch.device) and "cuda" in str(t) for t in targets
-        ):
+        if func is torch.Tensor.cuda or any(isinstance(t, str | torch.device) and "cuda" in str(t) for t in targets):
             raise HardCodedCuda
         return func(*args, **kwargs)
 
@@ -65,9 +61,7 @@ def check_model(recipe: Recipe, data: Prepared) -> ModelCheck:
     try:
         with NoCuda():
             model = build_model(recipe, data.info, seed=0)
-            images = pixels_for(recipe, data.info, torch.device("cpu"))(
-                torch.from_numpy(data.train.images[:IMAGES])
-            )
+            images = pixels_for(recipe, data.info, torch.device("cpu"))(torch.from_numpy(data.train.images[:IMAGES]))
             if len(images) == 1:
                 images = images.repeat(IMAGES, 1, 1, 1)
             found = _inspect(model, images, data.info, recipe, file)
@@ -86,9 +80,7 @@ def _inspect(
 ) -> ModelCheck:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
-        raise UserError(
-            f"{recipe.model} has no parameters to train. Keep layers in attributes or an nn.ModuleList."
-        )
+        raise UserError(f"{recipe.model} has no parameters to train. Keep layers in attributes or an nn.ModuleList.")
     torch_state, host_state = torch.get_rng_state(), _host_random_state()
     with FlopCounterMode(display=False) as counter:
         outputs = _forward(model.train(), images, data, recipe, file)
@@ -98,9 +90,7 @@ def _inspect(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         forward_flops_per_image=forward_flops / len(images),
         train_flops_per_image=counter.get_total_flops() / len(images),
-        ends_in_softmax=bool(
-            (outputs >= 0).all() and torch.allclose(outputs.sum(1), torch.ones(1), atol=1e-4)
-        ),
+        ends_in_softmax=bool((outputs >= 0).all() and torch.allclose(outputs.sum(1), torch.ones(1), atol=1e-4)),
         has_dropout=not torch.equal(torch_state, torch.get_rng_state()),
         has_batch_norm=any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()),
         has_unused_parameters=any(parameter.grad is None for parameter in trainable),
@@ -142,9 +132,7 @@ def _forward(
             ) from None
         raise UserError(f"{misfit}: {brief(error)}{user_line(error, file)}. {fix}") from None
     if not isinstance(outputs, torch.Tensor):
-        raise UserError(
-            f"{recipe.model} returns a {type(outputs).__name__}. Return only the tensor of class scores."
-        )
+        raise UserError(f"{recipe.model} returns a {type(outputs).__name__}. Return only the tensor of class scores.")
     if outputs.ndim != 2 or len(outputs) != len(images):
         raise UserError(
             f"{misfit}: for {len(images)} it returns the shape {tuple(outputs.shape)}, not one row each. {fix} "

@@ -41,12 +41,8 @@ def user_line(error: BaseException, model_file: Path | None) -> str:
 def find_in_file(file: Path, name: str) -> Any:
     module = _import(file)
     if not callable(getattr(module, name, None)):
-        defined = [
-            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
-        ]
-        raise UserError(
-            f"{file} has no class or function '{name}'. {suggest(name, defined) if defined else ''}"
-        )
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise UserError(f"{file} has no class or function '{name}'. {suggest(name, defined) if defined else ''}")
     return getattr(module, name)
 
 
@@ -74,9 +70,7 @@ def _import(file: Path) -> ModuleType:
         ):
             spec.loader.exec_module(module)
     except StartsTraining as error:
-        raise UserError(
-            f"{file} starts training when it is imported{user_line(error, file)}. {GUARD}"
-        ) from None
+        raise UserError(f"{file} starts training when it is imported{user_line(error, file)}. {GUARD}") from None
     except SystemExit as error:
         raise UserError(f"{file} exits when it is imported{user_line(error, file)}. {GUARD}") from None
     except ImportError as error:

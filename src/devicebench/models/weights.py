@@ -52,9 +52,7 @@ def save_whole(content: object, path: Path) -> None:
 def load_weights(model: nn.Module, path: Path) -> None:
     expected = model.state_dict()
     found = _without_wrappers(_state_dict(path), expected)
-    problems = [
-        f"missing from the file: {key}" for key in expected if key not in found and not _is_counter(key)
-    ]
+    problems = [f"missing from the file: {key}" for key in expected if key not in found and not _is_counter(key)]
     problems += [f"not in the model: {key}" for key in found if key not in expected]
     problems += [
         f"{key}: {tuple(found[key].shape)} in the file, {tuple(value.shape)} in the model"
@@ -77,9 +75,7 @@ def _state_dict(path: Path) -> dict[str, Any]:
         with torch.serialization.safe_globals(HARMLESS):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
-        objects = (
-            re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-        )
+        objects = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if not objects:
             raise UserError(
                 f"{path} is not a checkpoint that PyTorch can read ({brief(error)}). "
@@ -95,17 +91,9 @@ def _state_dict(path: Path) -> dict[str, Any]:
         if not nested:
             break
         content = content[nested[0]]
-    if not isinstance(content, Mapping) or not any(
-        isinstance(value, torch.Tensor) for value in content.values()
-    ):
-        holds = (
-            f"the keys {', '.join(map(str, content))}"
-            if isinstance(content, Mapping)
-            else type(content).__name__
-        )
-        raise UserError(
-            f"{path} holds {holds}, but no state_dict. Save it with torch.save(model.state_dict(), path)."
-        )
+    if not isinstance(content, Mapping) or not any(isinstance(value, torch.Tensor) for value in content.values()):
+        holds = f"the keys {', '.join(map(str, content))}" if isinstance(content, Mapping) else type(content).__name__
+        raise UserError(f"{path} holds {holds}, but no state_dict. Save it with torch.save(model.state_dict(), path).")
     return dict(content)
 
 

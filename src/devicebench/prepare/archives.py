@@ -40,9 +40,7 @@ def unpack(archive: Path, folder: Path, options: Dataset) -> None:
 def _target(archive: Path, folder: Path, name: str) -> Path | None:
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts:
-        raise UserError(
-            f"{archive}: '{name}' would be written outside its folder. Pack it with relative names."
-        )
+        raise UserError(f"{archive}: '{name}' would be written outside its folder. Pack it with relative names.")
     return None if any(map(is_junk, path.parts)) else folder / path
 
 

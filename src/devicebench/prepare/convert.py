@@ -22,9 +22,7 @@ READERS: dict[str, Callable[[list[Path], Dataset], Raw]] = {
 }
 
 
-def prepare(
-    name: str, source: Path, options: Dataset, entry: Path, confirm: Callable[[], None] = lambda: None
-) -> None:
+def prepare(name: str, source: Path, options: Dataset, entry: Path, confirm: Callable[[], None] = lambda: None) -> None:
     """`confirm` is called after reading, and raises if the source is not what `entry` stands for."""
     with cache_entry(entry) as draft:
         if draft is None:

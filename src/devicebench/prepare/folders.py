@@ -40,9 +40,7 @@ class _Reader:
         self.undecodable: dict[str, str] = {}
         self.folders = [class_folders(split) for split in splits]
         # train/Cat and test/cat are one class, unless a split tells the two apart.
-        self.fold_case = all(
-            len({_class_name(f).casefold() for f in split}) == len(split) for split in self.folders
-        )
+        self.fold_case = all(len({_class_name(f).casefold() for f in split}) == len(split) for split in self.folders)
         names = {self._key(folder): _class_name(folder) for split in self.folders[::-1] for folder in split}
         classes = sorted(names.values())
         self.labels = {key: classes.index(name) for key, name in names.items()}
@@ -51,9 +49,7 @@ class _Reader:
         self.size, self.channels = self._survey()
         refuse_oversize(self.root, self.counts.total() * self.size[0] * self.size[1] * self.channels, options)
         if len(splits) == 1:
-            self.raw.notes.append(
-                f"{options.test_fraction:.0%} of each class was held out at random for testing."
-            )
+            self.raw.notes.append(f"{options.test_fraction:.0%} of each class was held out at random for testing.")
         elif "test" not in splits[1].name.lower():
             self.raw.notes.append(f"The folder '{splits[1].name}' is the test split.")
 
@@ -83,9 +79,7 @@ class _Reader:
         if len(sizes) == 1 and max(size := next(iter(sizes))) <= MAX_KEPT_SIDE:
             return size, channels
         side = min(_median(short_sides), MAX_DEFAULT_SIDE)
-        self.raw.notes.append(
-            f"Images were scaled and cropped to {side} x {side}; the dataset's size key sets that."
-        )
+        self.raw.notes.append(f"Images were scaled and cropped to {side} x {side}; the dataset's size key sets that.")
         return (side, side), channels
 
     def _files(self, folder: Path, test: bool) -> Iterator[str]:

@@ -31,9 +31,7 @@ def _chunks(path: Path, labels: np.ndarray, options: Dataset) -> Chunks:
     with _opened(path, 3) as (file, shape):
         refuse_oversize(path, math.prod(shape), options)
         if shape[0] != len(labels):
-            raise UserError(
-                f"{path} has {shape[0]} images for {len(labels)} labels. Copy all four files again."
-            )
+            raise UserError(f"{path} has {shape[0]} images for {len(labels)} labels. Copy all four files again.")
         done = 0
         for images in _rows(file, shape):
             yield images[..., None], labels[done : done + len(images)]

@@ -29,9 +29,7 @@ def read(paths: list[Path], options: Dataset) -> Raw:
     x_train, y_train, x_test, y_test = (members[key] for key in KEYS)
     labels = [_labels(path, y_train), _labels(path, y_test)]
     if (labels[0].dtype.kind == "U") != (labels[1].dtype.kind == "U"):
-        raise UserError(
-            f"{path}: one split's labels are text and the other's numbers. Use one kind for both."
-        )
+        raise UserError(f"{path}: one split's labels are text and the other's numbers. Use one kind for both.")
     classes, train, test = number_labels(*labels)
     return Raw(classes, _chunks(path, x_train, train), _chunks(path, x_test, test))
 
@@ -73,9 +71,7 @@ def _labels(path: Path, member: str) -> np.ndarray:
         if rows.ndim == 2 and rows.shape[1] > 1 and np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all():
             rows = rows.argmax(1)
         if rows.size != len(rows):
-            raise UserError(
-                f"{path}: {member} is neither one label per image nor one-hot. Save it as either."
-            )
+            raise UserError(f"{path}: {member} is neither one label per image nor one-hot. Save it as either.")
         parts.append(rows.reshape(-1))
     labels = np.concatenate(parts)
     if labels.dtype.kind in "SU":
@@ -121,6 +117,4 @@ def _chunks(path: Path, member: str, labels: np.ndarray) -> Chunks:
             yield rows, labels[done : done + len(rows)]
         done += len(rows)
     if done != len(labels):
-        raise UserError(
-            f"{path}: {member} has {done} images for {len(labels)} labels. Save one label per image."
-        )
+        raise UserError(f"{path}: {member} has {done} images for {len(labels)} labels. Save one label per image.")

@@ -78,9 +78,7 @@ def write_prepared(raw: Raw, folder: Path, options: Dataset) -> None:
                     for each, label in zip(digests, labels.tolist(), strict=True):
                         checksum.update(b"%b %b %d" % (name.encode(), each, label))
                         counts[name][label] += 1
-        (duplicates,) = db.execute(
-            "select count(*) from test where image in (select image from train)"
-        ).fetchone()
+        (duplicates,) = db.execute("select count(*) from test where image in (select image from train)").fetchone()
     for name, found in counts.items():
         if not found:
             raise UserError(f"the {name} split has no images. Give each class at least two.")

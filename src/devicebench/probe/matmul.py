@@ -49,9 +49,7 @@ def probe(spec: Device) -> Probe:
             "Check the hardware, and that TF32 is not forced on for matrix products."
         )
     sweep = _sweep(device)
-    matmul_flops = max(
-        2 * ROWS * INNER * COLUMNS / min(warm), *(2 * point.size**3 / point.seconds for point in sweep)
-    )
+    matmul_flops = max(2 * ROWS * INNER * COLUMNS / min(warm), *(2 * point.size**3 / point.seconds for point in sweep))
     ceiling = {"fp32": max(matmul_flops, _convolution_flops(device, torch.float32))}
     if half := half_precision(device):
         ceiling[half] = _convolution_flops(device, HALF_TYPES[half])
@@ -71,9 +69,7 @@ def probe(spec: Device) -> Probe:
     )
 
 
-def compare_with_float64(
-    product: torch.Tensor, left: torch.Tensor, right: torch.Tensor
-) -> tuple[float, float, float]:
+def compare_with_float64(product: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> tuple[float, float, float]:
     """The product's norm, the true norm and the relative error. Summed in fp32, a norm is itself 0.1% off."""
     squares = torch.zeros(3, dtype=torch.float64)
     for rows, found in zip(left.split(1000), product.split(1000), strict=True):

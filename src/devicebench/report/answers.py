@@ -44,9 +44,7 @@ def _headline(comparison: Comparison) -> str:
 
 
 def _as_fast(estimate: Estimate) -> str:
-    interval = (
-        "" if estimate.low is None else f" (95% interval {number(estimate.low)} to {number(estimate.high)})"
-    )
+    interval = "" if estimate.low is None else f" (95% interval {number(estimate.low)} to {number(estimate.high)})"
     return f"{number(estimate.value)}x{interval}"
 
 
@@ -55,9 +53,7 @@ def _speed(comparison: Comparison, best: CellFigures, other: CellFigures) -> str
     text = f"{_name(best)} {verb} at {_as_fast(ratio(other.epoch_times, best.epoch_times))} the speed of {_name(other)}"
     second = comparison.ranking[1]
     if comparison.winner and second is not other:
-        text += (
-            f", and {_as_fast(ratio(second.epoch_times, best.epoch_times))} that of the next, {_name(second)}"
-        )
+        text += f", and {_as_fast(ratio(second.epoch_times, best.epoch_times))} that of the next, {_name(second)}"
     return f"{text}."
 
 
@@ -69,9 +65,7 @@ def _accuracy(comparison: Comparison, best: CellFigures, other: CellFigures) -> 
     both = f"{percent(best.accuracy)} against {percent(other.accuracy)}"
     if found.low is None or found.high is None:
         return f"Accuracy is {both}; one repeat cannot show whether that differs."
-    interval = (
-        f"{100 * found.value:+.2f} points, 95% interval {100 * found.low:+.2f} to {100 * found.high:+.2f}"
-    )
+    interval = f"{100 * found.value:+.2f} points, 95% interval {100 * found.low:+.2f} to {100 * found.high:+.2f}"
     if found.low <= 0 <= found.high:
         return f"Accuracy: no difference detected, {both} ({interval})."
     return f"Its accuracy is {'higher' if found.value > 0 else 'lower'}: {both} ({interval})."
@@ -79,7 +73,9 @@ def _accuracy(comparison: Comparison, best: CellFigures, other: CellFigures) -> 
 
 def _saving(best: CellFigures, other: CellFigures) -> str:
     ours, theirs = best.total_seconds or 0.0, other.total_seconds or 0.0
-    text = f"With set-up and tuning it takes {duration(abs(theirs - ours))} {'less' if ours < theirs else 'more'} per run"
+    text = (
+        f"With set-up and tuning it takes {duration(abs(theirs - ours))} {'less' if ours < theirs else 'more'} per run"
+    )
     our_cost, their_cost = best.cost(ours), other.cost(theirs)
     if our_cost is not None:
         text += f", for {money(our_cost)} a run"
@@ -101,9 +97,7 @@ def _scaling(comparison: Comparison) -> list[str]:
     for cell in comparison.timed:
         if (scaling := comparison.scaling(cell)) and scaling[1].value < 1:
             single, speedup = scaling
-            verdict = (
-                "are slower here" if speedup.high and speedup.high < 1 else "were slower here, within noise"
-            )
+            verdict = "are slower here" if speedup.high and speedup.high < 1 else "were slower here, within noise"
             found.append(
                 f"More devices {verdict}: {_name(cell)} ran at {_as_fast(speedup)} the speed of {_name(single)}."
             )

@@ -120,9 +120,7 @@ def phases(shares: pd.DataFrame) -> Figure:
 def confusion(counts: np.ndarray, classes: Sequence[str], cell: str) -> Figure:
     figure = Figure(f"Confusion matrix of {cell}, in percent of each true class", "")
     shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(min=1)
-    names = (
-        [name if len(name) <= 16 else f"{name[:15]}…" for name in classes] if len(classes) <= 25 else False
-    )
+    names = [name if len(name) <= 16 else f"{name[:15]}…" for name in classes] if len(classes) <= 25 else False
     with _drawing(figure, 4.4) as axes:
         sns.heatmap(
             shares,
@@ -147,9 +145,7 @@ def sweep(points: pd.DataFrame) -> Figure:
     figure = Figure("Time of a square matrix product against its size", "")
     with _drawing(figure, 3.0) as axes:
         palette = _colours(points["line"].nunique())
-        sns.lineplot(
-            points, x="size", y="seconds", hue="line", marker="o", errorbar=None, palette=palette, ax=axes
-        )
+        sns.lineplot(points, x="size", y="seconds", hue="line", marker="o", errorbar=None, palette=palette, ax=axes)
         axes.set_xscale("log", base=2)
         axes.set(yscale="log", xlabel="matrix side", ylabel="")
         axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size:.0f}"))

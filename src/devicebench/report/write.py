@@ -66,9 +66,7 @@ def report(folder: Path) -> None:
     for title, (make, introduction) in SECTIONS.items():
         parts = {name: [*filter(_has_content, blocks)] for name, blocks in make(results, experiments).items()}
         if any(parts.values()):
-            sections.append(
-                Section(title, introduction, {name: blocks for name, blocks in parts.items() if blocks})
-            )
+            sections.append(Section(title, introduction, {name: blocks for name, blocks in parts.items() if blocks}))
 
     for old in (folder / "figures").glob("*.svg"):
         old.unlink()
@@ -81,9 +79,7 @@ def report(folder: Path) -> None:
 
 
 def _has_content(block: Block) -> bool:
-    return bool(
-        block.rows if isinstance(block, Table) else block.items if isinstance(block, Bullets) else block
-    )
+    return bool(block.rows if isinstance(block, Table) else block.items if isinstance(block, Bullets) else block)
 
 
 def _environment(folder: Path) -> jinja2.Environment:
@@ -101,9 +97,7 @@ def _environment(folder: Path) -> jinja2.Environment:
     )
     environment.filters |= {
         "kind": lambda block: type(block).__name__,
-        "inline": lambda figure: (
-            "data:image/svg+xml;base64," + base64.b64encode(figure.svg.encode()).decode()
-        ),
+        "inline": lambda figure: "data:image/svg+xml;base64," + base64.b64encode(figure.svg.encode()).decode(),
         "saved": saved,
         "plain": _plain_markdown,
         "fence": lambda code: "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))]),

@@ -31,9 +31,7 @@ def our_files() -> dict[str, Path]:
     files = {f"devicebench/{path.relative_to(PACKAGE)}": path for path in library}
     for folder, pattern in [("scripts", "*.py"), ("containers", "*.*")]:
         files |= {f"{folder}/{path.name}": path for path in (PIPELINE / folder).glob(pattern)}
-    return {
-        name: path for name, path in sorted(files.items()) if "/_pipeline/" not in name and "/." not in name
-    }
+    return {name: path for name, path in sorted(files.items()) if "/_pipeline/" not in name and "/." not in name}
 
 
 def stage_digests() -> dict[str, str]:

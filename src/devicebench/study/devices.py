@@ -57,9 +57,7 @@ def resolve_devices(settings: Settings, host: Host) -> tuple[list[Device], list[
             notes.append(
                 f"{device.name} asks for {device.threads} threads, but --cores and the machine allow {threads}."
             )
-        cluster = settings.cluster.model_dump(exclude_none=True) | device.cluster.model_dump(
-            exclude_none=True
-        )
+        cluster = settings.cluster.model_dump(exclude_none=True) | device.cluster.model_dump(exclude_none=True)
         filled = {"threads": threads, "time_limit": device.time_limit or settings.time_limit}
         devices.append(device.model_copy(update=filled | {"cluster": Cluster(**cluster)}))
     return devices, notes
@@ -86,9 +84,7 @@ def _auto(host: Host) -> tuple[list[Device], list[str]]:
 
 def _threads(device: Device, host: Host) -> int:
     if host.on_cluster:
-        return device.threads or max(
-            1, (device.cluster.cores or host.cores * device.processes) // device.processes
-        )
+        return device.threads or max(1, (device.cluster.cores or host.cores * device.processes) // device.processes)
     # Two threads on one physical core only get in each other's way, so use those on request only.
     default = min(host.cores, hardware.physical_cores()) // device.processes
     if device.kind == "cuda":

@@ -121,7 +121,4 @@ class Study(Stored):
         return [self.layout.run(cell.folder, repeat) for repeat in range(self.repeats)]
 
     def evaluations(self, cell: Cell) -> dict[str, Path]:
-        return {
-            scorer: self.layout.evaluation(cell.folder, scorer, key)
-            for scorer, key in cell.evaluations.items()
-        }
+        return {scorer: self.layout.evaluation(cell.folder, scorer, key) for scorer, key in cell.evaluations.items()}

@@ -54,9 +54,7 @@ def resolve(settings: Settings, host: Host) -> Study:
             recipe = recipe_of(experiment, cache)
             basis = (datasets[name].key, software, code["train"])
             check_key = digest({key: recipe[key] for key in CHECKED_KEYS}, bool(typed.epochs), basis)
-            experiments[typed.name] = spec = ExperimentSpec(
-                settings=experiment, recipe=recipe, check_key=check_key
-            )
+            experiments[typed.name] = spec = ExperimentSpec(settings=experiment, recipe=recipe, check_key=check_key)
             cells += _cells(spec, settings, devices, basis, code["evaluate"])
         except UserError as error:
             raise UserError(f"experiments[{position}] ({typed.name}): {error}") from None
@@ -90,9 +88,7 @@ def _results(typed: str) -> Path:
     path = absolute(typed)
     path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     if set("{}") & set(str(path)):
-        raise UserError(
-            f"results: Snakemake reads the braces in '{path}' as wildcards. Choose another folder."
-        )
+        raise UserError(f"results: Snakemake reads the braces in '{path}' as wildcards. Choose another folder.")
     if path.is_file():
         raise UserError(f"results: {path} is a file. Name a folder.")
     return path
@@ -102,17 +98,13 @@ def _image(settings: Container, cache: Path) -> ImageSpec:
     if settings.image and "://" not in settings.image:
         path = absolute(settings.image)
         if not path.is_file():
-            raise UserError(
-                f"container.image: {path} is not a file. Give a .sif file, or a URI such as docker://..."
-            )
+            raise UserError(f"container.image: {path} is not a file. Give a .sif file, or a URI such as docker://...")
         key = content_digest([path], cache)
         return ImageSpec(settings=settings, key=key, path=path, label=f"{path.name} ({key})")
     if settings.image:
         key = digest(settings.image)
     else:
-        files = [
-            file_digest(PIPELINE / "containers" / name) for name in ("devicebench.def", "requirements.txt")
-        ]
+        files = [file_digest(PIPELINE / "containers" / name) for name in ("devicebench.def", "requirements.txt")]
         key = digest(files, settings.torch, settings.torch_build, settings.bootstrap)
     label = settings.image or f"devicebench-{key}.sif"
     return ImageSpec(settings=settings, key=key, path=cache / "images" / key / "image.sif", label=label)
@@ -146,7 +138,8 @@ def _with_absolute_paths(experiment: Experiment) -> Experiment:
 
 
 def recipe_of(experiment: Experiment, cache: Path) -> dict[str, Any]:
-    recipe = experiment.model_dump(mode="json", include=set(Recipe.model_fields)) | {"model_source": None}
+    recipe = experiment.model_dump(mode="json", include=set(Recipe.model_fields))
+    recipe["model_source"] = None
     for key in ("optimizer", "schedule"):
         recipe[key] = {name: value for name, value in recipe[key].items() if value is not None}
     if experiment.model_file:
@@ -154,9 +147,7 @@ def recipe_of(experiment: Experiment, cache: Path) -> dict[str, Any]:
         recipe["model_source"] = model_source_digest(Path(experiment.model_file))
     if experiment.weights:
         if not Path(experiment.weights).is_file():
-            raise UserError(
-                f"weights: {experiment.weights} is not a file. Relative paths start at {Path.cwd()}."
-            )
+            raise UserError(f"weights: {experiment.weights} is not a file. Relative paths start at {Path.cwd()}.")
         recipe["weights"] = content_digest([Path(experiment.weights)], cache)
     return recipe
 
@@ -185,8 +176,7 @@ def _cells(
             keys = {"checkpoints"} | ({"workers"} if mode == "baseline" else {"plan", "tune_budget"})
             how = experiment.model_dump(include=keys), settings.seed, device.settings.time_limit
             evaluations = {
-                scorer: digest(devices[scorer].identity, settings.repeats, evaluation_code)
-                for scorer in scorers
+                scorer: digest(devices[scorer].identity, settings.repeats, evaluation_code) for scorer in scorers
             }
             fingerprint = digest(spec.recipe, basis, mode, how, device.identity)
             cells.append(

@@ -54,7 +54,7 @@ def _train(study: Study, cell: Cell, repeat: int, folder: Path) -> None:
     model = work.model(seed)
     started = team.clock()
     step = (
-        work.step(model, work.batches(seed, plan and techniques), techniques)
+        work.step(model, work.batches(seed, techniques if plan else None), techniques)
         if work.experiment.epochs
         else None
     )

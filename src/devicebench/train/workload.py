@@ -63,9 +63,7 @@ class Workload:
             return LoaderBatches(split, order, self.device, recipe.normalize, recipe.workers)
         shared |= (recipe.normalize or Normalize()).model_dump()
         resident = "resident" in techniques
-        return Batches(
-            split.images, split.labels, recipe.batch_size, device=self.device, resident=resident, **shared
-        )
+        return Batches(split.images, split.labels, recipe.batch_size, device=self.device, resident=resident, **shared)
 
     def step(self, model: nn.Module, batches: BatchSource, techniques: Sequence[str]) -> TrainStep:
         wrap = partial(self.team.wrap, has_unused_parameters=self.check.has_unused_parameters)

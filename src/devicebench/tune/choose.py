@@ -88,9 +88,7 @@ class Tuner:
             candidates = [name for name in known if name in self.pinned]
             half = next((name for name in HALF_TYPES if name in self.pinned), half)
         if self.mixed and half:  # Early, since the precision decides which layout wins.
-            candidates = (
-                [*candidates[:2], half, *candidates[2:]] if self.pinned is None else [half, *candidates]
-            )
+            candidates = [*candidates[:2], half, *candidates[2:]] if self.pinned is None else [half, *candidates]
         elif self.mixed:
             self.plan.dropped["bf16"] = "this CPU has no bf16 instructions, so mixed runs in fp32, like tuned"
         if self.pinned is None or "resident" in self.pinned:
@@ -114,9 +112,7 @@ class Tuner:
         if name == "resident":
             size, free = self.work.data.train.images.nbytes, free_memory_bytes(self.work.device)
             if size > RESIDENT_SHARE * free:
-                return (
-                    f"the images take {size / 1e9:.1f} GB of {free / 1e9:.1f} GB free, so they are streamed"
-                )
+                return f"the images take {size / 1e9:.1f} GB of {free / 1e9:.1f} GB free, so they are streamed"
         return None
 
     def _try(self, name: str) -> str | None:

@@ -52,12 +52,8 @@ class Verifier:
 
     def verify(self, techniques: Sequence[str]) -> None:
         half = any(name in HALF_TYPES for name in techniques)
-        for (loss, update), (true_loss, true_update) in zip(
-            self._steps(techniques), self._reference, strict=True
-        ):
-            if not math.isclose(
-                loss, true_loss, rel_tol=HALF_LOSS_TOLERANCE if half else LOSS_TOLERANCE, abs_tol=1e-5
-            ):
+        for (loss, update), (true_loss, true_update) in zip(self._steps(techniques), self._reference, strict=True):
+            if not math.isclose(loss, true_loss, rel_tol=HALF_LOSS_TOLERANCE if half else LOSS_TOLERANCE, abs_tol=1e-5):
                 raise Differs(f"its loss is {loss:.6g} where the plain step's is {true_loss:.6g}")
             for ours, true in zip(update, true_update, strict=True):
                 error = float((ours - true).norm() / true.norm().clamp(min=1e-12))

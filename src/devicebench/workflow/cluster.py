@@ -25,9 +25,7 @@ def request(study: Study, device: Device | None) -> dict[str, Any]:
     found: dict[str, Any] = {
         "cpus_per_task": (asked.cores or (device.threads or 1) * processes) if device else 1,
         "mem_mb": int(asked.memory.removesuffix("M")) if asked.memory else DEFAULT_MEMORY_MB * processes,
-        "runtime": math.ceil(int(asked.runtime.removesuffix("s")) / 60)
-        if asked.runtime
-        else DEFAULT_RUNTIME_MINUTES,
+        "runtime": math.ceil(int(asked.runtime.removesuffix("s")) / 60) if asked.runtime else DEFAULT_RUNTIME_MINUTES,
         "nodes": 1,
         "slurm_partition": asked.partition,
         "slurm_account": asked.account,
@@ -37,9 +35,7 @@ def request(study: Study, device: Device | None) -> dict[str, Any]:
     if device.kind == "cuda":
         # One task drives all the GPUs; 0 keeps the Slurm plugin from asking for a task per GPU.
         found |= {"gpu": (device.index or 0) + device.count, "gpu_model": asked.gpu_model, "tasks_per_gpu": 0}
-    extra = ["--exclusive"] * bool(asked.exclusive) + [f"--nodelist='{asked.nodelist}'"] * bool(
-        asked.nodelist
-    )
+    extra = ["--exclusive"] * bool(asked.exclusive) + [f"--nodelist='{asked.nodelist}'"] * bool(asked.nodelist)
     return found | {
         "constraint": asked.constraint,
         "nodelist": asked.nodelist,

@@ -16,9 +16,7 @@ SYSTEM_FOLDERS = {Path("/"), Path("/usr"), Path("/opt"), Path("/var")}
 def program() -> str:
     if found := shutil.which("apptainer") or shutil.which("singularity"):
         return found
-    raise UserError(
-        "container mode needs Apptainer, which is not on the PATH. Install it, or drop --use-singularity."
-    )
+    raise UserError("container mode needs Apptainer, which is not on the PATH. Install it, or drop --use-singularity.")
 
 
 def is_confined_root() -> bool:
@@ -57,9 +55,7 @@ def set_environment(study: Study) -> None:
         # The working directory is bound already, and the image's own top folders must stay its own.
         if not folder.is_relative_to(Path.cwd()) and folder not in SYSTEM_FOLDERS:
             if set(",:") & set(str(folder)):
-                raise UserError(
-                    f"Apptainer cannot bind {folder}, because of the ',' or ':' in it. Rename it."
-                )
+                raise UserError(f"Apptainer cannot bind {folder}, because of the ',' or ':' in it. Rename it.")
             binds.append(str(folder))
     settings = {"BIND": ",".join(dict.fromkeys(",".join(binds).split(",")))} if binds else {}
     if any(device.settings.kind == "cuda" for device in study.devices.values()):

@@ -34,9 +34,7 @@ def _build(settings: Container, definitions: Path, draft: Path, cache: Path) -> 
     scratch = draft / "tmp"
     scratch.mkdir()
     # The jobs' settings are not for the build, which unpacks more than most /tmp can hold.
-    ours = {
-        f"{prefix}_{name}" for prefix in ("APPTAINER", "SINGULARITY") for name in ("BIND", "NV", "USERNS")
-    }
+    ours = {f"{prefix}_{name}" for prefix in ("APPTAINER", "SINGULARITY") for name in ("BIND", "NV", "USERNS")}
     environment = {name: value for name, value in os.environ.items() if name not in ours}
     environment.setdefault("APPTAINER_TMPDIR", str(scratch))
     environment.setdefault("APPTAINER_CACHEDIR", str(cache / "apptainer"))
@@ -83,9 +81,7 @@ def _debian_mirror() -> str:
     query = "apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' 2>/dev/null"
     found = [line for line in subprocess.getoutput(query).split() if line.startswith("http")]
     if not found:
-        raise UserError(
-            "container.mirror: debootstrap needs a Debian mirror, and this host has none. Name one."
-        )
+        raise UserError("container.mirror: debootstrap needs a Debian mirror, and this host has none. Name one.")
     return found[0]
 
 
@@ -93,22 +89,14 @@ def _host_network_settings(scratch: Path) -> Path:
     """What pip needs behind a proxy or a mirror. It is bound during the build, so none of it stays in the image."""
     folder = scratch / "host"
     folder.mkdir()
-    pip = subprocess.run(
-        [sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True, check=False
-    )
+    pip = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True, check=False)
     configured = dict(re.findall(r"^[^=]*\.([\w-]+)='(.*)'$", pip.stdout, re.MULTILINE))
-    variables = {
-        name: value for name, value in os.environ.items() if re.fullmatch("(?i)(https?|no)_proxy", name)
-    }
+    variables = {name: value for name, value in os.environ.items() if re.fullmatch("(?i)(https?|no)_proxy", name)}
     if "index-url" in configured:
         variables["PIP_INDEX_URL"] = configured["index-url"]
-    bundle = (
-        configured.get("cert") or os.environ.get("SSL_CERT_FILE") or ssl.get_default_verify_paths().cafile
-    )
+    bundle = configured.get("cert") or os.environ.get("SSL_CERT_FILE") or ssl.get_default_verify_paths().cafile
     if bundle and Path(bundle).is_file():
         shutil.copyfile(bundle, folder / "ca.pem")
         variables["PIP_CERT"] = "/mnt/ca.pem"
-    (folder / "env").write_text(
-        "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
-    )
+    (folder / "env").write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()))
     return folder

@@ -41,9 +41,7 @@ def _resolve(workflow: Any) -> Study:
     settings = load_settings(given.configfiles or [QUICK_STUDY], given.config)
     arguments = _arguments()
     on_cluster = arguments.executor not in ("local", "dryrun", "touch")
-    in_container = any(
-        method.name == "APPTAINER" for method in workflow.deployment_settings.deployment_method
-    )
+    in_container = any(method.name == "APPTAINER" for method in workflow.deployment_settings.deployment_method)
     study = resolve(settings, Host.here(max(workflow.cores, arguments.jobs or 1), on_cluster, in_container))
     if in_container:
         container.program()

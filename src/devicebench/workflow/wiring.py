@@ -59,16 +59,10 @@ class Wiring:
         return [self.study.layout.image(self.study.image.key)] if self.study.image else []
 
     def download(self, wildcards: Any) -> list[Path]:
-        return (
-            [self.study.fetched(wildcards.dataset)]
-            if self.study.datasets[wildcards.dataset].downloads
-            else []
-        )
+        return [self.study.fetched(wildcards.dataset)] if self.study.datasets[wildcards.dataset].downloads else []
 
     def downloads(self) -> list[Path]:
-        return [
-            self.study.fetched(name) for name, dataset in self.study.datasets.items() if dataset.downloads
-        ]
+        return [self.study.fetched(name) for name, dataset in self.study.datasets.items() if dataset.downloads]
 
     def data(self, wildcards: Any) -> Path:
         return self.study.prepared(self.study.experiments[wildcards.experiment].settings.dataset)

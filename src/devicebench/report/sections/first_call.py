@@ -22,17 +22,13 @@ ROWS: dict[str, Callable[[Probe], str]] = {
     "Norm of the product": lambda probe: f"{probe.norm:,.1f}",
     "Norm in float64": lambda probe: f"{probe.true_norm:,.1f}",
     "Relative error": lambda probe: f"{probe.relative_error:.1e}",
-    "Ceiling, GFLOP/s": lambda probe: ", ".join(
-        f"{number(v / 1e9)} {k}" for k, v in probe.ceiling_flops.items()
-    ),
+    "Ceiling, GFLOP/s": lambda probe: ", ".join(f"{number(v / 1e9)} {k}" for k, v in probe.ceiling_flops.items()),
 }
 
 
 def first_call(results: Results) -> list[Block]:
     probes = {name: device.probe for name, device in results.devices.items() if device.probe}
-    failures = Bullets(
-        [f"{name}: {d.probe_failure.text}" for name, d in results.devices.items() if d.probe_failure]
-    )
+    failures = Bullets([f"{name}: {d.probe_failure.text}" for name, d in results.devices.items() if d.probe_failure])
     if not probes:
         return [failures if failures.items else Text("Not measured, as the study has probe: false.")]
     points = [(name, point.size, point.seconds) for name, probe in probes.items() for point in probe.sweep]

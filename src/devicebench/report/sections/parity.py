@@ -43,9 +43,7 @@ def same_model(comparison: Comparison) -> list[Block]:
 def _worst(differences: Sequence[Difference]) -> str:
     if not differences:
         return BLANK
-    largest = max(
-        (found.max_logit_difference for found in differences), key=lambda x: math.inf if math.isnan(x) else x
-    )
+    largest = max((found.max_logit_difference for found in differences), key=lambda x: math.inf if math.isnan(x) else x)
     changed = max(found.changed_predictions for found in differences)
     return f"{largest:.1e}; {changed:,} of {differences[0].images:,} changed".replace("0.0e+00", "0")
 
@@ -80,10 +78,7 @@ def _per_class(comparison: Comparison, scored: list[CellFigures]) -> Details:
     rows = [
         [
             name,
-            *(
-                percent(counts[row, row] / counts[row].sum()) if counts[row].any() else BLANK
-                for counts in matrices
-            ),
+            *(percent(counts[row, row] / counts[row].sum()) if counts[row].any() else BLANK for counts in matrices),
         ]
         for row, name in enumerate(classes)
     ]

@@ -54,9 +54,7 @@ def where_time_goes(comparison: Comparison) -> list[Block]:
         for cell in seconds
     ]
     blocks: list[Block] = [
-        Bullets(
-            [f"{comparison.label(cell)}: {diagnosis(seconds[cell])}{_caveat(cell)}." for cell in seconds]
-        ),
+        Bullets([f"{comparison.label(cell)}: {diagnosis(seconds[cell])}{_caveat(cell)}." for cell in seconds]),
         figures.phases(table.div(table.sum(axis=1), axis=0)),
         Table(["Cell", *map(str.capitalize, table), "GFLOP/s", "Of the ceiling", "Peak memory"], rows),
     ]

@@ -14,8 +14,7 @@ def provenance(results: Results) -> list[Block]:
     machines = dict.fromkeys(
         (
             cell.device,
-            run.hardware.label
-            + f" x {results.devices[cell.device].count} processes" * _is_team(results, cell.device),
+            run.hardware.label + f" x {results.devices[cell.device].count} processes" * _is_team(results, cell.device),
             run.hardware.host,
             run.hardware.driver or BLANK,
             run.image or "none",
@@ -43,9 +42,7 @@ def provenance(results: Results) -> list[Block]:
     return [
         Table(["Device", "Hardware", "Host", "Driver", "Image", "Date (UTC)"], [*map(list, machines)]),
         Bullets([f"{', '.join(devices)}: {software}" for software, devices in devices_by_software.items()]),
-        Table(
-            ["Experiment", "Model", "Parameters", "Dataset", "Training + test", "Images", "Checksum"], data
-        ),
+        Table(["Experiment", "Model", "Parameters", "Dataset", "Training + test", "Images", "Checksum"], data),
         Bullets([*dict.fromkeys(notes)]),
         Details("The study, with its defaults filled in", [Code(config.getvalue().strip(), "yaml")]),
     ]

@@ -38,9 +38,7 @@ def _projected(cell: CellFigures, text: str) -> str:
 def speedup(comparison: Comparison) -> list[Block]:
     notes = [f"{cell.name}: {note}" for cell in comparison.cells if (note := comparison.note(cell))]
     blocks: list[Block] = [overview(comparison), Bullets(notes)]
-    estimates = {
-        comparison.label(cell): found for cell in comparison.timed if (found := comparison.speedup(cell))
-    }
+    estimates = {comparison.label(cell): found for cell in comparison.timed if (found := comparison.speedup(cell))}
     if not (estimates and comparison.reference):
         return blocks
     columns = [
@@ -54,19 +52,15 @@ def speedup(comparison: Comparison) -> list[Block]:
     ]
     rows = [_split_row(comparison, cell) for cell in comparison.timed]
     blocks += [figures.speedups(estimates, comparison.label(comparison.reference)), Table(columns, rows)]
-    scaling = [
-        [
-            comparison.label(cell),
-            comparison.label(found[0]),
-            times(found[1]),
-            percent(found[1].value / cell.device.count, 0),
-        ]
-        if (found := comparison.scaling(cell))
-        else [comparison.label(cell), "no cell has just one such device", BLANK, BLANK]
-        for cell in comparison.timed
-        if cell.device.count > 1
-    ]
+    scaling = [_scaling_row(comparison, cell) for cell in comparison.timed if cell.device.count > 1]
     return [*blocks, Table(["Several devices", "Against", "Speed-up (95%)", "Scaling efficiency"], scaling)]
+
+
+def _scaling_row(comparison: Comparison, cell: CellFigures) -> list[str]:
+    if not (found := comparison.scaling(cell)):
+        return [comparison.label(cell), "no cell has just one such device", BLANK, BLANK]
+    single, gain = found
+    return [comparison.label(cell), comparison.label(single), times(gain), percent(gain.value / cell.device.count, 0)]
 
 
 def _split_row(comparison: Comparison, cell: CellFigures) -> list[str]:

@@ -18,9 +18,7 @@ def plans(comparison: Comparison) -> list[Block]:
             dropped = [f"Not {name}: {reason}" for name, reason in plan.dropped.items()]
             one = [Text("These lines drive one of the devices.")] * (cell.device.count > 1)
             title = comparison.label(cell) + ", pinned" * plan.pinned
-            blocks.append(
-                Details(title, [Bullets(used + dropped), *one, Code(lines_for(cell.runs[0]), "python")])
-            )
+            blocks.append(Details(title, [Bullets(used + dropped), *one, Code(lines_for(cell.runs[0]), "python")]))
     return blocks
 
 
@@ -44,7 +42,8 @@ def lines_for(run: Run) -> str:
             "# Yours: model, labels, and images as uint8 (count, height, width, channels).",
             f"batches = Batches(images, labels, {recipe['batch_size']}{_keywords(source)})",
             f"techniques = {techniques}",
-            f"step = TrainStep(model, batches, torch.optim.{OPTIMIZERS[optimizer]}, {options}, techniques=techniques{smoothing})",
+            f"optimizer, options = torch.optim.{OPTIMIZERS[optimizer]}, {options}",
+            f"step = TrainStep(model, batches, optimizer, options, techniques=techniques{smoothing})",
             *[f"rate = learning_rates({rates})"] * scheduled,
             f"for epoch in range({recipe['epochs']}):",
             *(
@@ -58,9 +57,7 @@ def lines_for(run: Run) -> str:
 
 
 def _named(section: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    return section["name"], {
-        key: value for key, value in section.items() if key != "name" and value is not None
-    }
+    return section["name"], {key: value for key, value in section.items() if key != "name" and value is not None}
 
 
 def _keywords(values: dict[str, Any]) -> str:
