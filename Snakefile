@@ -59,6 +59,8 @@ rule all:
         rules.aggregate.input,
         rules.aggregate.output,
         rules.report.output,
+    message:
+        "Done"
 
 
 rule download:

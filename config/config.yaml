@@ -15,19 +15,17 @@ experiments:
   - name: lenet5-sample
     model: lenet5
     dataset: sample
-    epochs: 3
+    epochs: 2
     batch_size: 64
-    optimizer: {name: adam, lr: 5e-3}
+    optimizer: {name: adam, lr: 1e-2}
     schedule: one-cycle
-    normalize: {mean: 0.3, std: 0.35}
     target_accuracy: 70%
 
   - name: cifar-cnn-sample
     model: cifar-cnn
     dataset: sample
-    epochs: 3
+    epochs: 2
     batch_size: 64
-    optimizer: {name: adam, lr: 8e-3}
+    optimizer: {name: adam, lr: 1e-2}
     schedule: one-cycle
-    normalize: {mean: 0.3, std: 0.35}
     target_accuracy: 70%

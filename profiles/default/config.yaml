@@ -9,3 +9,5 @@ rerun-incomplete: true
 rerun-triggers: [mtime]
 # The default solver starts a process for each decision, and would do so beside timed jobs.
 scheduler: greedy
+# The reason is always a missing file, and listing those buries the jobs' own progress.
+quiet: [reason, host]

@@ -39,7 +39,7 @@ def _headline(comparison: Comparison) -> str:
     if comparison.winner:
         return f"Fastest: {_name(best)}."
     single = any(len(cell.runs) < 2 for cell in comparison.leaders)
-    why = "one repeat gives no interval" if single else f"no lead is surely over {MARGIN - 1:.0%}"
+    why = "one repeat gives no interval" if single else f"the interval allows a lead of under {MARGIN - 1:.0%}"
     return f"{series([*map(_name, comparison.leaders)])} cannot be told apart: {why}."
 
 

@@ -44,7 +44,7 @@ def _drawing(figure: Figure, height: float) -> Iterator[Axes]:
         if labels:
             if legend := axes.get_legend():
                 legend.remove()
-            columns = max(1, min(4, 60 // (max(map(len, labels)) + 6)))
+            columns = max(1, min(5, 80 // (max(map(len, labels)) + 6)))
             canvas.set_figheight(height + 0.22 * -(-len(labels) // columns))
             canvas.legend(handles, labels, loc="outside lower center", ncols=columns, fontsize=9)
         text = io.StringIO()
@@ -72,7 +72,7 @@ def speedups(by_label: Mapping[str, Estimate], reference: str) -> Figure:
         )
         for row, (value, low, high) in enumerate(by_label.values()):
             axes.hlines(row, low or value, high or value, color="#222", linewidth=1.4)
-            axes.text(right, row, f" {number(value)}x", va="center")
+            axes.text(1.02 * right, row, f"{number(value)}x", va="center")
         axes.axvline(1, color="#888", linewidth=0.8)
         axes.set(xlabel="speed-up in steady training", xlim=(0, right), ylim=(len(labels) - 0.5, -0.5))
     return figure

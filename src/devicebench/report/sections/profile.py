@@ -76,6 +76,7 @@ def _decoding(comparison: Comparison) -> list[Block]:
         Text(
             f"Every mode here reads images that were decoded once. A script that decodes the original files in "
             f"every epoch gets at most {number(rate)} images/s from each core, as measured while preparing them: "
-            f"feeding {comparison.label(best)} that way would keep {number(best.images_per_second / rate, 2)} cores busy."
+            f"feeding {comparison.label(best)} that way would keep "
+            f"{number(best.images_per_second / rate, 2)} cores busy."
         )
     ]

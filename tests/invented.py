@@ -1,0 +1,93 @@
+"""Invented records, to test statistics and GPU layouts. None of these numbers was measured."""
+
+from datetime import UTC, datetime
+
+from devicebench import records
+from devicebench.config.experiment import Experiment, Recipe
+from devicebench.config.settings import Device
+
+DATE = datetime(2026, 1, 5, 12, tzinfo=UTC)
+EXPERIMENT = Experiment(model="lenet5", dataset="sample", epochs=10)
+
+
+def cell(device, mode, times, accuracies=(0.90, 0.91, 0.92), *, gpus=0, setup=0.1, experiment="net", **changes):
+    hardware = records.Hardware(host="h", cpu="Test CPU", threads=4, cores=4, gpus=["Test GPU"] * gpus)
+    same = records.Difference(images=100, max_logit_difference=1e-6, changed_predictions=0, tolerance=1e-3)
+    data = {"height": 28, "width": 28, "channels": 1, "train_count": 1000, "test_count": 1000, "checksum": "abc"}
+    runs, scores = [], []
+    for repeat, (seconds, accuracy) in enumerate(zip(times, accuracies, strict=False)):
+        epoch = {"seconds": seconds, "images": 1000, "complete": True, "train_loss": 0.5, "test_loss": 0.5}
+        run = {
+            "date": DATE,
+            "experiment": experiment,
+            "device": device,
+            "mode": mode,
+            "fingerprint": "0" * 12,
+            "repeat": repeat,
+            "seed": repeat,
+            "status": "ok",
+            "settings": {"experiment": EXPERIMENT.model_dump(), "device": Device(name="d").model_dump()},
+            "hardware": hardware.model_copy(),
+            "versions": {"torch": "2.14.1"},
+            "dataset": records.DatasetInfo(classes=["a", "b"], **data),
+            "model": records.ModelCheck(parameters=10, forward_flops_per_image=1e6, train_flops_per_image=3e6),
+            "plan": records.Plan(techniques=["resident"]) if mode != "baseline" else None,
+            "setup_seconds": setup,
+            "epochs": [records.Epoch(epoch=n, test_accuracy=accuracy * n / 10, **epoch) for n in range(1, 11)],
+            "phase_seconds": {"loading": 1e-5, "graph": 1e-4}
+            if gpus == 1 and mode != "baseline"
+            else {"loading": 0.006, "transfer": 0.0, "forward": 0.001, "backward": 0.002, "optimizer": 0.001},
+            "peak_memory_bytes": 10**9,
+        }
+        runs.append(records.Run(**run | changes))
+        parity = {"against_trainer": same, "as_trained": same, "strict": same if gpus else None}
+        scores.append(records.Score(repeat=repeat, test_accuracy=accuracy, confusion=[(0, 0, 9), (1, 0, 1)], **parity))
+    evaluation = records.Evaluation(scorer=device, scores=scores, latency_seconds=1e-3, inference_images_per_second=9e3)
+    folder = f"runs/{experiment}/{device}/{mode}/{'0' * 12}"
+    return records.CellResults(
+        experiment=experiment, device=device, mode=mode, folder=folder, runs=runs, evaluations=[evaluation]
+    )
+
+
+def probe(hardware):
+    gpu = 0.01 if hardware.gpus else None
+    rate, launch, link = (1e13, 2e-5, 1e-9) if gpu else (1e11, 1e-6, 0)
+    times = {size: launch + 2 * size**3 / rate for size in (16, 64, 256, 1024)}
+    return records.Probe(
+        hardware=hardware,
+        **dict.fromkeys(["context_seconds", "upload_seconds", "download_seconds"], gpu),
+        **dict.fromkeys(["first_call_seconds", "warm_call_seconds", "unsynchronised_seconds"], 0.1),
+        norm=141428,
+        true_norm=141428,
+        relative_error=1e-7,
+        sweep=[
+            records.SweepPoint(size=size, seconds=seconds, seconds_with_transfer=seconds + 6 * link * size**2)
+            for size, seconds in times.items()
+        ],
+        ceiling_flops={"fp32": rate},
+    )
+
+
+def results(*cells, prices=None, target=None):
+    devices = {}
+    for each in cells:
+        hardware = each.runs[0].hardware if each.runs else records.Hardware(host="h", cpu="c", threads=1, cores=1)
+        devices[each.device] = records.DeviceResults(
+            kind="cuda" if hardware.gpus else "cpu",
+            count=len(hardware.gpus) or 1,
+            price_per_hour=(prices or {}).get(each.device),
+            probe=probe(hardware),
+        )
+    recipe = EXPERIMENT.model_dump(mode="json", include=set(Recipe.model_fields))
+    experiment = records.ExperimentResults(recipe=recipe, dataset="sample", target_accuracy=target)
+    experiments = {each.experiment: experiment.model_copy(deep=True) for each in cells}
+    return records.Results(config={"repeats": 3}, devices=devices, experiments=experiments, cells=list(cells))
+
+
+def failed(device, mode, cause="out of memory"):
+    failures = [records.Failure(stage="train", cause=cause, log="runs/x/run.log", repeat=0)]
+    return records.CellResults(experiment="net", device=device, mode=mode, folder="runs/x", failures=failures)
+
+
+def around(seconds):
+    return [0.99 * seconds, seconds, 1.01 * seconds]

@@ -1,0 +1,173 @@
+"""Small data, and studies run either through Snakemake or, much faster, in this process."""
+
+import contextlib
+import json
+import os
+import re
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+
+from devicebench.aggregate.write import aggregate
+from devicebench.config.load import load_settings
+from devicebench.devices.runtime import open_device
+from devicebench.evaluate.score import evaluate
+from devicebench.models.check import check_experiment
+from devicebench.prepare.job import prepare_dataset
+from devicebench.records import Run
+from devicebench.study.devices import Host
+from devicebench.study.resolve import resolve
+from devicebench.train.run import train
+from devicebench.train.team import Team
+from devicebench.train.workload import Workload
+from devicebench.tune.choose import tune
+
+ROOT = Path(__file__).parents[1]
+
+TUTORIAL_MODEL = """
+import torch.nn as nn
+import torch.nn.functional as F
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(3, 6, 3), nn.Conv2d(6, 8, 3)
+        self.norm, self.drop, self.fc = nn.BatchNorm2d(8), nn.Dropout(0.2), nn.Linear(8 * 5 * 5, 3)
+
+    def forward(self, x):
+        x = F.max_pool2d(F.relu(self.conv1(x)), 2)
+        x = F.relu(self.norm(self.conv2(x)))
+        x = x.view(-1, 8 * 5 * 5)
+        return F.log_softmax(self.fc(F.dropout(self.drop(x), 0.1, training=self.training)), dim=1)
+"""
+
+
+def learnable(count, seed=0, side=16):
+    """Noise, with a class's own channel a little brighter."""
+    labels = np.arange(count) % 3
+    images = np.random.default_rng(seed).integers(0, 160, (count, side, side, 3), dtype=np.uint8)
+    images[np.arange(count), :, :, labels] += 60
+    return images, labels
+
+
+def write_npz(path, count=101, seed=0):
+    (x_train, y_train), (x_test, y_test) = learnable(count, seed), learnable(30, seed + 1)
+    np.savez(path, x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
+
+
+def write_folders(root, count=12, seed=0, classes=("cat", "dog", "owl"), side=16):
+    for number, (image, label) in enumerate(zip(*learnable(count, seed, side), strict=True)):
+        (root / classes[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(root / classes[label] / f"{number}.png")
+
+
+def idx_bytes(array):
+    return struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.astype(np.uint8).tobytes()
+
+
+def tiny(**changes):
+    return {"name": "tiny", "model": "lenet5", "dataset": "noise", "epochs": 2, "batch_size": 16} | changes
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return found
+
+
+def same_weights(first, second):
+    a, b = (torch.load(Path(folder) / "model.pt", weights_only=True) for folder in (first, second))
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def planned_jobs(output):
+    return sorted(set(re.findall(r"^Job \d+: (.+)$", output, re.MULTILINE)) - {"Done"})
+
+
+class Project:
+    """A user's working directory."""
+
+    def __init__(self, folder, root=ROOT):
+        self.folder, self.root = folder, root
+        write_npz(folder / "noise.npz")
+
+    def write(self, *experiments, **keys):
+        base = {"devices": ["cpu"], "repeats": 1, "probe": False, "experiments": list(experiments) or [tiny()]}
+        keys["datasets"] = {"noise": {"path": "noise.npz"}} | keys.get("datasets", {})
+        (self.folder / "study.yaml").write_text(json.dumps(base | keys, indent=1))
+        return self
+
+    def study(self, host=None):
+        with contextlib.chdir(self.folder):
+            return resolve(load_settings([self.folder / "study.yaml"]), host or Host.here(4, False, False))
+
+    def ready(self):
+        """The study, with all that comes before training done."""
+        study = self.study()
+        for name in study.datasets:
+            prepare_dataset(study, name)
+        for name in study.experiments:
+            check_experiment(study, name)
+        for cell in study.cells:
+            if cell.is_tuned and not study.layout.plan(cell.folder).exists():
+                tune(study, cell)
+        return study
+
+    def run(self):
+        study = self.ready()
+        for cell in study.cells:
+            for repeat in range(study.repeats):
+                train(study, cell, repeat)
+            for scorer in cell.evaluations:
+                evaluate(study, cell, scorer)
+        aggregate(study)
+        return study
+
+    def workload(self, device="cpu"):
+        study = self.ready()
+        return Workload.of(study, next(iter(study.experiments)), Team(open_device(study.devices[device].settings)))
+
+    def stage(self, study, name, *arguments):
+        """Start a stage by hand, as its own process."""
+        study.write(study.layout.frozen(study.key))
+        command = [sys.executable, "-P", ROOT / "scripts" / f"{name}.py", study.layout.frozen(study.key), *arguments]
+        return self._start(command)
+
+    def start(self, *arguments, env=None, cores=4):
+        command = [sys.executable, "-m", "snakemake", "-s", self.root / "Snakefile", "--configfile", "study.yaml"]
+        return self._start([*command, "--cores", cores, *arguments], env)
+
+    def _start(self, command, env=None):
+        return subprocess.Popen(
+            [*map(str, command)],
+            cwd=self.folder,
+            env=os.environ | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+
+    def snakemake(self, *arguments, succeeds=True, **options):
+        return finish(self.start(*arguments, **options), succeeds)
+
+    def table(self, name="summary"):
+        return pd.read_csv(self.folder / "results" / "report" / f"{name}.csv")
+
+    def records(self):
+        return [Run.read(path) for path in sorted(self.folder.glob("results/runs/*/*/*/*/*/run.json"))]
+
+
+def finish(process, succeeds=True):
+    output = process.communicate(timeout=1500)[0]
+    assert (process.returncode == 0) == succeeds, output[-6000:]
+    return output

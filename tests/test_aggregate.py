@@ -1,0 +1,128 @@
+from datetime import timedelta
+
+import numpy as np
+import pandas as pd
+import pytest
+from invented import DATE, around, cell, failed, results
+from scipy import stats
+from support import ROOT
+
+from devicebench.aggregate import runs
+from devicebench.aggregate.comparison import comparisons
+from devicebench.aggregate.intervals import ratio
+from devicebench.aggregate.tables import as_csv, tables
+from devicebench.errors import UserError
+from devicebench.records import Noise, Results
+
+
+def summary(*cells, **options):
+    return tables(comparisons(results(*cells, **options)))[0]
+
+
+@pytest.mark.parametrize("spreads", [(0.05, 0.05), (0.02, 0.06), (0.01, 0.10)])
+def test_the_interval_covers_the_true_ratio(spreads):
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(4000):
+        _, low, high = ratio(3 * random.lognormal(0, spreads[0], 3), random.lognormal(0, spreads[1], 3))
+        covered += low <= 3 <= high
+    print(f"coverage with spreads {spreads}: {covered / 4000:.1%}")
+    assert 0.93 <= covered / 4000 <= 0.99
+
+
+def test_the_interval_is_welchs():
+    slow, fast = [3.0, 3.3, 2.9], [1.0, 1.02, 1.1, 0.97]
+    expected = stats.ttest_ind(np.log(slow), np.log(fast), equal_var=False).confidence_interval()
+    assert ratio(slow, fast)[1:] == pytest.approx(np.exp(expected))
+    assert ratio([3.0], fast).low is None
+
+
+def test_a_winner_needs_a_margin_and_survives_the_correction():
+    def winner(*times):
+        (found,) = comparisons(results(*(cell(f"d{n}", "tuned", each) for n, each in enumerate(times))))
+        return found.winner and found.winner.records.device
+
+    assert winner(around(1.2), around(1)) == "d1"
+    assert winner([1.02, 1.0201, 1.0202], [1, 1.0001, 1.0002]) is None
+    assert winner(around(1.065), around(1)) == "d1"
+    assert winner(around(1.065), around(1), around(5), around(6), around(7)) is None
+    assert winner([9], [1]) is None
+
+
+def test_speedups_split_and_include_set_up():
+    table = summary(
+        cell("cpu", "baseline", [8, 8, 8], setup=0),
+        cell("gpu", "baseline", [4, 4, 4], gpus=1),
+        cell("gpu", "tuned", [0.5, 1, 2], gpus=1, setup=21),
+        cell("gpus", "tuned", [2, 2, 2], gpus=4),
+        prices={"gpu": 3600},
+        target=0.8,
+    )
+    row = table.iloc[2]
+    assert (row.reference, row.speedup) == ("cpu/baseline", pytest.approx(8))
+    assert (row.speedup_from_device, row.speedup_from_mode, row.break_even_epochs) == pytest.approx((2, 4, 3))
+    assert row.cost_per_run == pytest.approx((26 * 31 * 41) ** (1 / 3)) == pytest.approx(80 / row.speedup_with_setup)
+    assert row.seconds_to_target == row.cost_to_target == pytest.approx(21 + 9 * 3.5 / 3)
+    assert table.scaling_efficiency[3] == pytest.approx(0.125) and "wide spread" in row.note
+
+
+def test_a_target_that_one_run_missed_is_missed():
+    assert summary(cell("cpu", "tuned", around(1)), target=0.905).seconds_to_target.isna().all()
+
+
+def test_a_failed_reference_gives_way_and_shows_no_numbers():
+    table = summary(failed("cpu", "baseline"), cell("cpu", "tuned", around(2)), cell("b", "tuned", around(1)))
+    assert table.status.tolist() == ["failed", "ok", "ok"] and table.repeats.tolist() == [0, 3, 3]
+    assert table.speedup[2] == pytest.approx(2) and set(table.reference) == {"cpu/tuned"}
+    assert table.iloc[0][["epoch_seconds", "speedup", "test_accuracy"]].isna().all()
+    assert "out of memory" in table.note[0] and "run.log" in table.note[0]
+
+
+def test_different_hardware_is_flagged_not_averaged():
+    mixed = cell("gpu", "tuned", [9, 1, 1], gpus=1)
+    mixed.runs[0].hardware.gpus = ["Older GPU"]
+    (row,) = summary(mixed).itertuples()
+    assert row.epoch_seconds == pytest.approx(1) and row.doubtful and "repeat 0 ran on Older GPU" in row.note
+
+
+@pytest.mark.parametrize(("hours", "flagged"), [(13, True), (0.5, False)])
+def test_ratios_across_days_are_flagged(hours, flagged):
+    late = DATE + timedelta(hours=11.75)
+    old, new = (
+        cell("a", "tuned", around(1), date=late),
+        cell("b", "tuned", around(2), date=late + timedelta(hours=hours)),
+    )
+    assert ("different days" in summary(old, new).note[1]) == flagged
+
+
+@pytest.mark.parametrize(
+    ("noise", "cause"),
+    [
+        ({"other_seconds": 0.05}, None),
+        ({"other_seconds": 0.9}, "other processes"),
+        ({"steal_seconds": 0.5}, "hypervisor"),
+        ({"throttled_seconds": 0.3}, "quota"),
+        ({"other_gpu_processes": 1}, "its GPU"),
+        ({"gpu_throttled": True}, "heat"),
+    ],
+)
+def test_each_kind_of_noise(noise, cause):
+    (run,) = cell("cpu", "tuned", [1]).runs
+    for epoch in run.epochs:
+        epoch.noise = Noise(core_seconds=4, **noise)
+    assert [cause in text for text in runs.disturbances(run)] == ([True] if cause else [])
+
+
+def test_text_is_no_formula_in_a_spreadsheet():
+    assert as_csv(pd.DataFrame({"note": ["=1+1", "ok"], "value": [-1.5, None]})) == "note,value\n'=1+1,-1.5\nok,\n"
+
+
+def test_records_of_format_1_still_open():
+    (comparison,) = comparisons(Results.read(ROOT / "tests" / "format-1" / "results.json"))
+    assert [each.status for each in comparison.cells] == ["ok", "ok"] and comparison.speedup(comparison.cells[1])
+
+
+@pytest.mark.parametrize(("content", "message"), [('{"format_version": 99}', "newer"), ('{"format_ver', "damaged")])
+def test_records_that_cannot_be_opened(tmp_path, content, message):
+    (tmp_path / "results.json").write_text(content)
+    with pytest.raises(UserError, match=message):
+        Results.read(tmp_path / "results.json")

@@ -1,0 +1,82 @@
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from invented import around, cell, failed, results
+
+from devicebench.aggregate.write import write_results
+from devicebench.cli import main
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(machine, found):
+        write_results(found, tmp_path / machine / "results" / "report")
+        return f"{machine}/results"
+
+    return write
+
+
+@pytest.fixture
+def quick_pages(monkeypatch):
+    monkeypatch.setattr("devicebench.report.write.SECTIONS", {})
+
+
+def test_two_machines_merge_without_torch_or_checkpoints(store):
+    laptop = store("laptop", results(cell("cpu", "tuned", around(8))))
+    server = store("server", results(cell("cpu", "tuned", around(4)), cell("cuda", "tuned", around(1), gpus=1)))
+    program = "import sys; sys.modules['torch'] = None; from devicebench.cli import main; sys.exit(main())"
+    options = ["--reference", "server/cpu", "--price", "cuda=3600"]
+    subprocess.run([sys.executable, "-c", program, "compare", laptop, server, *options], check=True)
+    table = pd.read_csv("comparison/report/summary.csv")
+    assert table.device.tolist() == ["laptop/cpu", "server/cpu", "server/cuda"]
+    assert table.speedup.tolist() == pytest.approx([0.5, 1, 4]) and table.cost_per_run[2] == pytest.approx(10.1, 1e-3)
+
+
+def test_other_recipes_and_data_are_kept_apart(store, capsys, quick_pages):
+    other = results(cell("cpu", "tuned", around(1)))
+    other.experiments["net"].recipe["optimizer"]["lr"] = 0.5
+    other.cells[0].runs[0].dataset.checksum = "def"
+    assert main(["compare", store("a", results(cell("cpu", "tuned", around(8)))), store("b", other)]) == 0
+    table = pd.read_csv("comparison/report/summary.csv")
+    assert table.experiment.tolist() == ["net", "net (b)"] and table.speedup.tolist() == [1, 1]
+    assert "optimizer.lr (0.5 against 0.001), data checksum (def against abc)" in " ".join(
+        capsys.readouterr().out.split()
+    )
+
+
+@pytest.mark.parametrize(
+    ("after", "code", "text"),
+    [
+        (cell("cpu", "tuned", around(1.02), versions={"torch": "2.15.0"}), 0, "cpu: torch 2.14.1 -> 2.15.0"),
+        (cell("cpu", "tuned", around(1.2)), 1, "slower by more than 5%"),
+        (cell("cpu", "tuned", [0.9, 1.1, 1.4]), 0, "within noise"),
+        (cell("cpu", "tuned", [1.2]), 1, "one repeat"),
+        (failed("cpu", "tuned"), 1, "out of memory"),
+        (cell("cpu", "baseline", around(1)), 1, "net/cpu/tuned: missing"),
+        (cell("other", "tuned", around(1)), 1, "nothing pairs"),
+    ],
+)
+def test_the_gate(store, capsys, quick_pages, after, code, text):
+    folders = store("before", results(cell("cpu", "tuned", around(1)))), store("after", results(after))
+    assert main(["compare", *folders, "--fail-slower", "5%"]) == code
+    assert text in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["nowhere"], "holds no report"),
+        (["--reference", "cpu"], "a/cpu, b/cpu"),
+        (["--price", "a/cpu=$3"], "not a price"),
+        (["--fail-slower", "0.5"], "such as 5%"),
+        (["--output", "a/results"], "own report"),
+    ],
+)
+def test_mistakes(store, capsys, options, message):
+    folders = [store(name, results(cell("cpu", "tuned", around(1)))) for name in "ab"]
+    assert main(["compare", *folders, *options]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,174 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import TUTORIAL_MODEL, learnable, tiny
+from torch.optim import lr_scheduler
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from devicebench.fast import Batches, TrainStep, learning_rates
+from devicebench.fast.order import Order
+from devicebench.fast.rewrite import rewritten
+from devicebench.models.reference import MODELS
+from devicebench.train.loop import run_epoch
+
+ALL = ["resident", "fused_optimizer", "channels_last", "pool_first", "pad_channels"]
+RECIPE = {"normalize": {"mean": [0.4, 0.5, 0.6], "std": 0.3}, "augment": {"crop": 2, "flip": True}}
+OPTIMIZERS = [
+    {"name": "sgd", "lr": 0.05, "momentum": 0.9, "nesterov": True, "weight_decay": 1e-3},
+    {"name": "adamw", "lr": 2e-3, "amsgrad": True},
+]
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 5), st.integers(0, 9), st.integers(0, 9))
+def test_ranks_share_the_single_devices_batches(count, batch_size, ranks, seed, epoch):
+    single = Order(count, batch_size, seed, crop=2, flip=True)
+    draws = single.draws(epoch)
+    assert sorted(draws[:, 0]) == list(range(count))
+    assert draws[:, 1:3].max() <= 4 and draws[:, 3].max() <= 1
+    orders = [Order(count, batch_size, seed, 2, True, rank, ranks) for rank in range(ranks)]
+    for whole, *parts in zip(single.shares(), *(order.shares() for order in orders), strict=True):
+        rows = [order.draws(epoch)[part.rows] for order, part in zip(orders, parts, strict=True)]
+        assert np.array_equal(
+            np.concatenate([r for r, p in zip(rows, parts, strict=True) if p.weight]), draws[whole.rows]
+        )
+        weighted = np.mean([part.weight * r[:, 0].mean() for r, part in zip(rows, parts, strict=True)])
+        assert weighted == pytest.approx(draws[whole.rows, 0].mean())
+
+
+def test_epochs_and_seeds_shuffle_differently():
+    assert len({tuple(Order(50, 8, seed).draws(epoch)[:, 0]) for seed in (0, 1) for epoch in (0, 1)}) == 4
+
+
+@pytest.mark.parametrize(("techniques", "workers"), [(["resident"], 0), ([], 2)])
+def test_batches_are_the_loaders_bit_for_bit(project, techniques, workers):
+    work = project.write(tiny(**RECIPE, workers=workers), modes=["baseline"]).workload()
+    loader, ours = work.batches(3, None), work.batches(3, techniques)
+    for epoch in range(2):
+        for theirs, batch in zip(loader.epoch(epoch), ours.epoch(epoch), strict=True):
+            torch.testing.assert_close(
+                [*ours.decode(batch.tensors, torch.channels_last)], theirs.tensors, rtol=0, atol=0
+            )
+
+
+def losses(work, techniques, disturb=list):
+    step = work.step(work.model(0), work.batches(0, techniques), techniques or [])
+    rate = learning_rates("one-cycle", work.experiment.optimizer.lr, 2, len(step.batches))
+    batches = disturb(itertools.chain(step.batches.epoch(0), step.batches.epoch(1)))
+    return torch.stack([step(batch, rate(number)) for number, batch in enumerate(batches)]).cpu()
+
+
+def follows(tuned, baseline):
+    return torch.allclose(tuned, baseline[: len(tuned)], rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda optimizer: optimizer["name"])
+@pytest.mark.parametrize("techniques", [ALL, [*ALL, "cuda_graph"], ["fused_optimizer", "cuda_graph"]])
+def test_tuned_follows_baseline_step_by_step(project, optimizer, techniques):
+    experiment = tiny(model="cifar-cnn", optimizer=optimizer, label_smoothing=0.1, **RECIPE)
+    work = project.write(experiment, modes=["baseline"]).workload()
+    baseline, tuned = losses(work, None), losses(work, techniques)
+    assert len(tuned) == len(baseline) == 14 and follows(tuned, baseline)
+
+    def reorder(batches):
+        batches = list(batches)
+        batches[3], batches[4] = batches[4], batches[3]
+        return batches
+
+    def skip(batches):
+        return [batch for number, batch in enumerate(batches) if number != 6]
+
+    assert not follows(losses(work, techniques, reorder), baseline)
+    assert not follows(losses(work, techniques, skip), baseline)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda optimizer: optimizer["name"])
+def test_baseline_after_warm_up_is_a_plain_loop_exactly(project, optimizer):
+    (project.folder / "net.py").write_text(TUTORIAL_MODEL)
+    work = project.write(tiny(model="net.py:Net", optimizer=optimizer), modes=["baseline"]).workload()
+    step = work.step(work.model(0), work.batches(0, None), [])
+    for batch in step.batches.epoch(0):
+        step(batch)
+
+    model = work.model(0)
+    plain = type(step.optimizer)(model.parameters(), **work.experiment.optimizer.options)
+    for (images, labels), _, _ in step.batches.epoch(0):
+        plain.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        plain.step()
+    torch.testing.assert_close(step.model.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("half", ["bf16", "fp16"])
+def test_mixed_precision_computes_in_16_bits_and_keeps_fp32_weights(project, half):
+    work = project.write(modes=["baseline"]).workload()
+    full, mixed = losses(work, ["resident"]), losses(work, ["resident", "fused_optimizer", half, "cuda_graph"])
+    assert torch.allclose(mixed, full, rtol=0.05) and not torch.allclose(mixed, full, rtol=1e-6)
+
+
+class HostReads(TorchDispatchMode):
+    """Counts what would make the host wait for a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_tuned_epoch_reads_nothing_back(project):
+    work = project.write(tiny(model="cifar-cnn", **RECIPE), modes=["baseline"]).workload()
+    step = work.step(work.model(0), work.batches(0, ALL), ALL)
+    with HostReads() as reads:
+        run_epoch(step, 0, lambda number: 0.01 / (1 + number), work.team)
+        assert reads.count == 0
+        step(next(step.batches.epoch(0))).item()
+        assert reads.count == 1
+
+
+@pytest.mark.parametrize("resident", [True, False])
+def test_no_tensor_of_the_step_stays_on_the_host(monkeypatch, resident):
+    """On the meta device, as on a GPU, mixing in a CPU tensor raises. It has no values to save and restore."""
+    monkeypatch.setattr(TrainStep, "state", lambda self: {})
+    monkeypatch.setattr(TrainStep, "restore", lambda self, state: None)
+    batches = Batches(*learnable(20), 8, device="meta", mean=[0.1, 0.2, 0.3], crop=2, flip=True, resident=resident)
+    model = MODELS["cifar-cnn"]((3, 16, 16), 3)
+    step = TrainStep(model, batches, torch.optim.SGD, {"lr": 0.1}, techniques=ALL[2:])
+    assert [step(batch).device.type for batch in batches.epoch(0)] == ["meta"] * 3
+
+
+def test_rewrites_change_the_work_but_not_the_parameters():
+    model = MODELS["cifar-cnn"]((3, 32, 32), 10)
+    fast = rewritten(model, ["pool_first", "pad_channels"])
+    assert {id(each) for each in fast.parameters()} == {id(each) for each in model.parameters()}
+    seen = []
+    model[1].register_forward_hook(lambda module, inputs, output: seen.append(output.shape[1:]))
+    images = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(fast(images), model(images))
+    assert seen == [(8, 14, 14), (6, 28, 28)]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "theirs"),
+    [
+        ("cosine", {"eta_min": 0.01}, lambda o: lr_scheduler.CosineAnnealingLR(o, 42, 0.01)),
+        ("one-cycle", {}, lambda o: lr_scheduler.OneCycleLR(o, 0.1, 42, cycle_momentum=False)),
+        ("step", {"step_size": 2, "gamma": 0.5}, lambda o: lr_scheduler.StepLR(o, 14, 0.5)),
+    ],
+)
+def test_schedules_are_pytorchs(name, options, theirs):
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
+    scheduler, ours = theirs(optimizer), learning_rates(name, 0.1, 6, 7, **options)
+    for number in range(41):
+        assert ours(number) == pytest.approx(scheduler.get_last_lr()[0])
+        optimizer.step()
+        scheduler.step()
+
+
+def test_float_images_are_refused():
+    with pytest.raises(ValueError, match="uint8"):
+        Batches(torch.rand(4, 8, 8), [0, 1, 0, 1], 2)

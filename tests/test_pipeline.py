@@ -1,0 +1,154 @@
+"""Whole studies through Snakemake, as a user runs them."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import ROOT, TUTORIAL_MODEL, finish, planned_jobs, same_weights, tiny, wait_for, write_folders
+
+from devicebench.cli import main
+from devicebench.config.load import load_settings
+from devicebench.study.devices import Host
+from devicebench.workflow.cluster import request
+
+COLUMNS = "experiment device mode status repeats epoch_seconds images_per_second train_seconds setup_seconds "
+COLUMNS += "test_accuracy reference speedup speedup_low speedup_high note"
+
+
+def test_the_worked_example_of_the_manual(project):
+    manual = (ROOT / "docs" / "own-models-and-data.md").read_text()
+    model, study = (re.search(f"```{language}\n(.*?)```", manual, re.DOTALL)[1] for language in ("python", "yaml"))
+    assert len(study.splitlines()) <= 10
+    (project.folder / "net.py").write_text(model)
+    (project.folder / "study.yaml").write_text(study)
+    write_folders(project.folder / "my photos", 150, side=40)
+
+    output = project.snakemake("--config", "repeats=2", "devices=cpu")
+    assert "This study has 4 runs" in output and "epoch 5/5" in output and "results/report/report.html" in output
+    assert re.findall(r"Training .*repeat (\d)", output) == ["0", "0", "1", "1"]
+    summary = project.table()
+    assert list(summary.columns[:15]) == COLUMNS.split()
+    assert summary.status.tolist() == ["ok", "ok"] and (summary.test_accuracy > 0.9).all()
+    assert summary.speedup_low[1] < summary.speedup[1] < summary.speedup_high[1]
+    assert len(project.table("epochs")) == 20
+    for folder in project.table("runs").run_dir:
+        weights = torch.load(project.folder / "results" / folder / "model.pt", weights_only=True)
+        assert all(tensor.is_contiguous() for tensor in weights.values())
+    text = (project.folder / "results/report/report.md").read_text()
+    assert "141,4" in text and "decodes the original files" in text
+
+    project.snakemake("--report", "archive.html", "--config", "repeats=2", "devices=cpu")
+    assert "summary.csv" in (project.folder / "archive.html").read_text()
+
+
+def test_a_mistake_is_reported_before_any_job(project):
+    output = project.write(tiny(epoch=1)).snakemake(succeeds=False)
+    assert "experiments[0]: unknown key 'epoch'. Did you mean 'epochs'?" in output
+    assert "Traceback" not in output and not (project.folder / "results").exists()
+
+
+def test_failed_cells_do_not_stop_the_others_and_only_they_are_retried(project):
+    greedy = "x = x if len(x) < 9 else x.new_empty(2**50)\n        x = x.view"
+    (project.folder / "net.py").write_text(TUTORIAL_MODEL.replace("x = x.view", greedy))
+    project.write(
+        tiny(name="fine"),
+        tiny(name="greedy", model="net.py:Net", devices="cpu"),
+        tiny(name="offline", dataset="mnist", devices="cpu"),
+        devices=["cpu", "cuda:99"],
+        modes=["baseline"],
+        datasets={"mnist": {"mirrors": "http://127.0.0.1:9/", "public_mirrors": False}},
+        cache="cache",
+    )
+    output = project.snakemake(succeeds=False)
+    summary = project.table()
+    assert summary.status.tolist() == ["ok", "failed", "failed", "failed"] and summary.test_accuracy[0] > 0
+    for note, cause in zip(summary.note[1:], ["needs cuda:99", "out of memory", "no mirror delivered"], strict=True):
+        assert cause in note and cause in (project.folder / "results/report/report.html").read_text()
+        assert (project.folder / "results" / re.search(r"\(log: (.*?)\)", note)[1]).exists()
+    assert "retries only what failed" in output and "Traceback" not in output
+    retried = planned_jobs(project.snakemake("-n"))
+    assert "Training greedy on cpu, baseline, repeat 0" in retried
+    assert "Training fine on cpu, baseline, repeat 0" not in retried
+    assert "Evaluating fine from cpu, baseline, on cpu" not in retried
+
+
+def test_interruptions_cost_nothing_but_time_and_an_edit_reaches_no_job(project):
+    (project.folder / "net.py").write_text(TUTORIAL_MODEL)
+    experiment = tiny(model="net.py:Net", epochs=40, plan=["resident", "fused_optimizer"])
+    whole = project.write(experiment, modes=["tuned"], results="whole").run()
+    study = project.write(experiment, modes=["tuned"]).ready()
+    (folder,) = study.runs(study.cells[0])
+
+    for epoch, how in [(3, signal.SIGINT), (17, signal.SIGKILL)]:
+        process = project.start()
+        wait_for(lambda least=epoch: any(int(path.stem[-3:]) >= least for path in folder.glob("checkpoints/*.pt")))
+        os.killpg(process.pid, how)
+        assert "Traceback" not in finish(process, succeeds=False)
+    project.snakemake("--unlock")
+
+    shutil.rmtree(study.layout.root / "frozen")
+    process = project.start()
+    wait_for(lambda: list(study.layout.root.glob("frozen/study-*")))
+    (project.folder / "study.yaml").write_text("half: [an edit")
+    finish(process)
+    assert same_weights(folder, whole.runs(whole.cells[0])[0])
+    assert len(project.records()[0].resumed_after) == 2
+
+
+def test_init_writes_a_valid_study_and_overwrites_nothing(project, capsys):
+    assert main(["init"]) == 0
+    assert load_settings([project.folder / "study.yaml"]).experiments[0].dataset == "sample"
+    assert os.access("profiles/cluster-generic/submit.py", os.X_OK) and os.access("profiles/slurm/config.yaml", os.R_OK)
+    (project.folder / "study.yaml").write_text("mine")
+    assert main(["init"]) == 0 and (project.folder / "study.yaml").read_text() == "mine"
+
+
+def test_doctor_finds_a_cache_that_cannot_be_used(project, capsys, monkeypatch):
+    monkeypatch.setenv("DEVICEBENCH_CACHE", "noise.npz/cache")
+    assert main(["doctor"]) == 1
+    assert re.search(r"ok +cpu: .*torch 2(.|\n)*FAIL +cache", capsys.readouterr().out)
+
+
+def test_the_workflow_and_the_report_do_not_import_torch():
+    modules = "devicebench.workflow.session, devicebench.workflow.wiring, devicebench.compare.command"
+    assert subprocess.call([sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"]) == 0
+
+
+def test_an_old_python_gets_a_clear_message(tmp_path):
+    program = tmp_path / "bin" / "python"
+    program.parent.mkdir()
+    program.write_text("#!/bin/sh\necho 3.9\n")
+    program.chmod(0o755)
+    (tmp_path / "bin" / "pip").touch()
+    done = subprocess.run([sys.executable, ROOT / "tools/install.py", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 1 and "needs Python 3.11 or newer" in done.stderr
+
+
+SUBMITTED = {
+    "pbs": ["select=1:ncpus=4:mem=8192mb:ngpus=2:gpu_model=a100", "walltime=1:30:00", "-q gpu", "place=excl"],
+    "sge": ["-pe smp 4", "h_rt=1:30:00,mem_free=2048M", "-l gpu=2", "-q gpu", "exclusive=true"],
+    "lsf": ["-n 4", "-W 1:30", "num=2:j_exclusive=yes:gmodel=a100", "-q gpu", " -x "],
+}
+
+
+@pytest.mark.parametrize("scheduler", SUBMITTED)
+def test_the_generic_profiles_requests(project, scheduler):
+    """Against a stand-in that only echoes its arguments."""
+    cluster = {"gpu_model": "a100", "partition": "gpu", "runtime": "90m", "exclusive": True}
+    project.write(devices=[{"name": "big", "count": 2, "threads": 2, "cluster": cluster}])
+    study = project.study(Host(2, on_cluster=True))
+    asked = {key: value for key, value in request(study, study.devices["big"].settings).items() if value is not None}
+    (project.folder / "job.sh").write_text(f"# properties = {json.dumps({'resources': asked})}\n")
+    (project.folder / ".snakemake").mkdir()
+    for name in ("qsub", "bsub"):
+        (project.folder / name).write_text('#!/bin/sh\necho "$@"\n')
+        (project.folder / name).chmod(0o755)
+    env = os.environ | {"PATH": f"{project.folder}:{os.environ['PATH']}", "DEVICEBENCH_SCHEDULER": scheduler}
+    line = subprocess.check_output([ROOT / "profiles/cluster-generic/submit.py", "job.sh"], env=env, text=True)
+    assert [part for part in SUBMITTED[scheduler] if part not in line] == []

@@ -1,0 +1,100 @@
+import shutil
+
+import pytest
+from invented import around, cell, failed, results
+from playwright.sync_api import sync_playwright
+
+from devicebench.aggregate.comparison import comparisons
+from devicebench.aggregate.write import write_results
+from devicebench.report.answers import answer
+from devicebench.report.write import report
+
+HOSTILE = "<img src=x onerror=alert(1)> | *$x^$* 猫"
+LONG = "a-device-with-a-name-that-goes-on-and-on-and-on-and-on"
+
+
+def said(*cells, **options):
+    found = answer(comparisons(results(*cells, **options))[0])
+    return " ".join([found.headline, *found.sentences, *found.warnings])
+
+
+def test_the_answer_names_the_winner_and_what_it_saves_and_costs():
+    gpu = cell("gpu", "tuned", around(6), [0.901, 0.908, 0.921], gpus=1, setup=20.1)
+    text = said(cell("cpu", "baseline", around(260)), gpu, prices={"gpu": 3.6, "cpu": 0.09})
+    assert "Fastest: gpu (tuned)." in text and "43.3x (95% interval 42.4 to 44.3)" in text
+    assert "no difference detected" in text and "equal" not in text
+    assert "42.0 minutes less per run, for 0.080 a run in place of 0.065" in text
+    assert "lowest cost is that of cpu (baseline)" in text
+
+
+def test_close_cells_cannot_be_told_apart():
+    text = said(cell("a", "tuned", [1, 1.1, 1.05]), cell("b", "tuned", [1.02, 0.98, 1.04]))
+    assert "cannot be told apart" in text and "Fastest" not in text
+
+
+def test_a_real_loss_of_accuracy_is_said():
+    assert "accuracy is lower" in said(
+        cell("a", "tuned", around(2)), cell("a", "mixed", around(1), [0.8, 0.812, 0.819])
+    )
+
+
+def test_set_up_that_outweighs_the_gain_is_said():
+    assert "20.0 s more per run" in said(cell("a", "tuned", around(2)), cell("b", "tuned", around(1), setup=30.1))
+
+
+def test_more_devices_that_are_slower_are_called_so():
+    text = said(cell("one", "tuned", around(1), gpus=1), cell("four", "tuned", around(2), gpus=4))
+    assert "More devices are slower here: four (tuned) ran at 0.500x" in text
+
+
+@pytest.fixture(scope="module")
+def page_folder(tmp_path_factory):
+    cells = [
+        cell("cpu", "baseline", around(20), status="timed"),
+        cell("gpu", "baseline", around(5), gpus=1),
+        cell("gpu", "tuned", [0.2, 0.21, 0.3], gpus=1),
+        cell(LONG, "tuned", around(0.5), gpus=4),
+        failed("absent", "tuned", HOSTILE),
+    ]
+    for run in cells[1].runs:
+        run.dataset.classes[0] = HOSTILE
+    folder = tmp_path_factory.mktemp("report")
+    write_results(results(*cells, prices={"gpu": 2}, target=0.95), folder)
+    report(folder)
+    return folder
+
+
+def test_the_markdown_has_every_section_and_flags_a_doubt_in_each(page_folder):
+    text = (page_folder / "report.md").read_text()
+    sections = {part.partition("\n")[0]: part for part in text.split("\n## ")}
+    for title in ["Speed-up", "Time to accuracy", "Same model?", "Where the time goes", "Inference", "Cost"]:
+        assert "gpu, tuned (!)" in sections[title] and "| gpu, tuned |" not in sections[title]
+    assert "missed in 3 of 3 runs" in sections["Time to accuracy"] and "(projected)" in sections["Speed-up"]
+    assert "60% of each step is spent preparing batches" in text and "one CUDA graph" in text
+    assert "gpu overtakes cpu from size 256; with the transfer, it overtakes cpu from size 1024" in text
+    assert "<img" not in text and text.count("](figures/") == len(list(page_folder.glob("figures/*.svg"))) == 6
+
+
+def test_a_study_in_which_everything_failed_has_a_report(tmp_path):
+    write_results(results(failed("cpu", "baseline")), tmp_path)
+    report(tmp_path)
+    assert "Every cell failed." in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_the_page_in_a_browser(page_folder, width):
+    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if not program:
+        pytest.skip("Chromium is not on the PATH")
+    problems, requests = [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program).new_page(viewport={"width": width, "height": 800})
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda problem: problems.append(problem))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((page_folder / "report.html").as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
+        assert HOSTILE in page.inner_text("article")
+    assert not problems and requests == [(page_folder / "report.html").as_uri()]

@@ -1,0 +1,80 @@
+import pytest
+from support import TUTORIAL_MODEL, tiny
+
+from devicebench.fast import graph, step
+from devicebench.records import Plan
+from devicebench.tune import choose
+from devicebench.tune.verify import Differs, Verifier
+
+GRAPH = ["resident", "fused_optimizer", "cuda_graph"]
+
+
+def plan(project, source=None, mode="tuned", **experiment):
+    if source:
+        (project.folder / "net.py").write_text(source)
+        experiment["model"] = "net.py:Net"
+    study = project.write(tiny(**experiment), modes=[mode]).ready()
+    return Plan.read(study.layout.plan(study.cells[0].folder))
+
+
+def test_a_model_that_uses_view_keeps_channels_last(project):
+    found = plan(project, TUTORIAL_MODEL)
+    assert {"channels_last", "reshape_views", "pool_first", "fused_optimizer"} <= set(found.techniques)
+    assert "too short" in found.dropped["pad_channels"] and found.tune_seconds > 0
+
+
+def test_a_technique_that_changes_the_result_is_dropped(project):
+    by_layout = TUTORIAL_MODEL.replace("x.view(-1, 8 * 5 * 5)", "x.as_strided((x.size(0), 200), (200, 1))")
+    assert "the plain step's" in plan(project, by_layout).dropped["channels_last"]
+
+
+def test_a_technique_that_fails_is_dropped(project):
+    untraceable = TUTORIAL_MODEL.replace("        x = x.view", "        if x.sum() < 0: x = -x\n        x = x.view")
+    found = plan(project, untraceable)
+    assert "fails on this model" in found.dropped["pool_first"] and "channels_last" in found.techniques
+
+
+def test_pythons_random_numbers_are_not_frozen(project):
+    source = "import random" + TUTORIAL_MODEL.replace("conv1(x)", "conv1(x * random.random() if self.training else x)")
+    assert "freeze" in plan(project, source).dropped["pool_first"]
+
+
+@pytest.mark.parametrize(("ratio", "kept"), [(0.8, True), (1.2, False)])
+def test_trials_decide(project, monkeypatch, ratio, kept):
+    monkeypatch.setattr(choose, "time_ratio", lambda *_: ratio)
+    found = plan(project, epochs=10**6)
+    assert ("channels_last" in found.techniques, "pad_channels" in found.techniques) == (kept, kept)
+
+
+def test_a_pinned_plan_is_used_as_far_as_it_applies(project):
+    found = plan(project, plan=["pad_channels", "cuda_graph", "resident"])
+    assert (found.techniques, found.dropped) == (["resident", "pad_channels"], {"cuda_graph": "it needs a GPU"})
+
+
+def test_data_that_would_crowd_the_device_is_streamed(project, monkeypatch):
+    monkeypatch.setattr(choose, "free_memory_bytes", lambda device: 100_000)
+    assert "streamed" in plan(project).dropped["resident"]
+
+
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_mixed_uses_bf16_or_says_why_not(project, monkeypatch, has_bf16):
+    monkeypatch.setattr("devicebench.devices.hardware.cpu_has_bf16", lambda: has_bf16)
+    found = plan(project, mode="mixed")
+    assert ("bf16" in found.techniques, "no bf16 instructions" in found.dropped.get("bf16", "")) == (
+        has_bf16,
+        not has_bf16,
+    )
+
+
+def test_the_check_catches_the_ways_in_which_a_graph_goes_wrong(project, monkeypatch):
+    verifier = Verifier(project.write(modes=["baseline"]).workload())
+    verifier.verify(GRAPH)
+    with monkeypatch.context() as stale_batch:
+        replay = graph.Replay.__call__
+        stale_batch.setattr(graph.Replay, "__call__", lambda self, tensors: replay(self, self._inputs))
+        with pytest.raises(Differs):
+            verifier.verify(GRAPH)
+    call = step.TrainStep.__call__
+    monkeypatch.setattr(step.TrainStep, "__call__", lambda self, batch, lr=None: call(self, batch))
+    with pytest.raises(Differs, match="update"):
+        verifier.verify(GRAPH)
