@@ -66,4 +66,4 @@ rule all:
 rule download:
     input:
         wiring.downloads(),
-        wiring.software,
+        wiring.image_manifest(),

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+
 from support import Project
 
 

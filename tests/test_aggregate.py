@@ -3,16 +3,16 @@ from datetime import timedelta
 import numpy as np
 import pandas as pd
 import pytest
-from invented import DATE, around, cell, failed, results
 from scipy import stats
-from support import ROOT
 
 from devicebench.aggregate import runs
 from devicebench.aggregate.comparison import comparisons
 from devicebench.aggregate.intervals import ratio
 from devicebench.aggregate.tables import as_csv, tables
 from devicebench.errors import UserError
-from devicebench.records import Noise, Results
+from devicebench.records import Noise, Plan, Results, Run
+from invented import DATE, around, cell, failed, results
+from support import ROOT
 
 
 def summary(*cells, **options):
@@ -117,7 +117,9 @@ def test_text_is_no_formula_in_a_spreadsheet():
 
 
 def test_records_of_format_1_still_open():
-    (comparison,) = comparisons(Results.read(ROOT / "tests" / "format-1" / "results.json"))
+    folder = ROOT / "tests" / "format-1"
+    assert Run.read(folder / "run.json").plan == Plan.read(folder / "plan.json")
+    (comparison,) = comparisons(Results.read(folder / "results.json"))
     assert [each.status for each in comparison.cells] == ["ok", "ok"] and comparison.speedup(comparison.cells[1])
 
 

@@ -3,10 +3,10 @@ import sys
 
 import pandas as pd
 import pytest
-from invented import around, cell, failed, results
 
 from devicebench.aggregate.write import write_results
 from devicebench.cli import main
+from invented import around, cell, failed, results
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def quick_pages(monkeypatch):
 def test_two_machines_merge_without_torch_or_checkpoints(store):
     laptop = store("laptop", results(cell("cpu", "tuned", around(8))))
     server = store("server", results(cell("cpu", "tuned", around(4)), cell("cuda", "tuned", around(1), gpus=1)))
-    program = "import sys; sys.modules['torch'] = None; from devicebench.cli import main; sys.exit(main())"
+    program = "import sys; from devicebench.cli import main; sys.exit(main() or 'torch' in sys.modules)"
     options = ["--reference", "server/cpu", "--price", "cuda=3600"]
     subprocess.run([sys.executable, "-c", program, "compare", laptop, server, *options], check=True)
     table = pd.read_csv("comparison/report/summary.csv")

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
-from support import ROOT
 
 from devicebench.config.experiment import Experiment
 from devicebench.config.load import load_settings, read_yaml
 from devicebench.config.schema import schema
 from devicebench.config.settings import Dataset, Device, Settings
 from devicebench.errors import UserError
+from support import ROOT
 
 ONE = "experiments: [{model: lenet5, dataset: sample}]\n"
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from support import tiny
 
 from devicebench.config.settings import Device
 from devicebench.devices import hardware
@@ -9,6 +8,7 @@ from devicebench.errors import UserError
 from devicebench.probe.matmul import compare_with_float64
 from devicebench.study.devices import Host
 from devicebench.workflow.cluster import request
+from support import tiny
 
 
 def host(*models, **others):

@@ -5,7 +5,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import TUTORIAL_MODEL, learnable, tiny
 from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -14,6 +13,7 @@ from devicebench.fast.order import Order
 from devicebench.fast.rewrite import rewritten
 from devicebench.models.reference import MODELS
 from devicebench.train.loop import run_epoch
+from support import TUTORIAL_MODEL, learnable, tiny
 
 ALL = ["resident", "fused_optimizer", "channels_last", "pool_first", "pad_channels"]
 RECIPE = {"normalize": {"mean": [0.4, 0.5, 0.6], "std": 0.3}, "augment": {"crop": 2, "flip": True}}

@@ -6,11 +6,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from support import planned_jobs, tiny
 
 from devicebench.errors import UserError
 from devicebench.fetch import download, sources
 from devicebench.fetch.job import fetch_dataset
+from support import planned_jobs, tiny
 
 CONTENT = np.random.default_rng(0).bytes(200_000)
 PACKED = gzip.compress(CONTENT)

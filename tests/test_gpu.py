@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from support import TUTORIAL_MODEL, finish, tiny
-from test_fast import ALL, OPTIMIZERS, RECIPE, losses
 
 from devicebench.config.settings import Device
 from devicebench.devices.runtime import half_precision, without_tf32
 from devicebench.probe.matmul import probe
 from devicebench.records import Evaluation
 from devicebench.train.run import train
+from support import TUTORIAL_MODEL, finish, tiny
+from test_fast import ALL, OPTIMIZERS, RECIPE, losses
 
 pytestmark = pytest.mark.gpu
 GRAPH = [*ALL, "cudnn_autotune", "cuda_graph"]

@@ -4,13 +4,13 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from support import TUTORIAL_MODEL, tiny
 
 from devicebench.errors import UserError
 from devicebench.models.check import stray_tensor
 from devicebench.models.reference import MODELS
 from devicebench.models.weights import load_weights, plain_weights
 from devicebench.records import ModelCheck
+from support import TUTORIAL_MODEL, tiny
 
 
 @pytest.mark.parametrize(

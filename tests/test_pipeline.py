@@ -10,12 +10,12 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, TUTORIAL_MODEL, finish, planned_jobs, same_weights, tiny, wait_for, write_folders
 
 from devicebench.cli import main
 from devicebench.config.load import load_settings
 from devicebench.study.devices import Host
 from devicebench.workflow.cluster import request
+from support import ROOT, TUTORIAL_MODEL, finish, planned_jobs, same_weights, tiny, wait_for, write_folders
 
 COLUMNS = "experiment device mode status repeats epoch_seconds images_per_second train_seconds setup_seconds "
 COLUMNS += "test_accuracy reference speedup speedup_low speedup_high note"
@@ -80,12 +80,12 @@ def test_failed_cells_do_not_stop_the_others_and_only_they_are_retried(project):
 
 def test_interruptions_cost_nothing_but_time_and_an_edit_reaches_no_job(project):
     (project.folder / "net.py").write_text(TUTORIAL_MODEL)
-    experiment = tiny(model="net.py:Net", epochs=40, plan=["resident", "fused_optimizer"])
+    experiment = tiny(model="net.py:Net", epochs=120, plan=["resident", "fused_optimizer"])
     whole = project.write(experiment, modes=["tuned"], results="whole").run()
     study = project.write(experiment, modes=["tuned"]).ready()
     (folder,) = study.runs(study.cells[0])
 
-    for epoch, how in [(3, signal.SIGINT), (17, signal.SIGKILL)]:
+    for epoch, how in [(3, signal.SIGINT), (60, signal.SIGKILL)]:
         process = project.start()
         wait_for(lambda least=epoch: any(int(path.stem[-3:]) >= least for path in folder.glob("checkpoints/*.pt")))
         os.killpg(process.pid, how)

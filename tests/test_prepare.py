@@ -14,7 +14,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
-from support import idx_bytes, learnable, write_folders
 
 from devicebench.config.settings import Dataset
 from devicebench.errors import UserError
@@ -23,6 +22,7 @@ from devicebench.prepare import folders
 from devicebench.prepare.convert import prepare
 from devicebench.prepare.idx import read_array
 from devicebench.prepare.store import open_prepared
+from support import idx_bytes, learnable, write_folders
 
 
 @pytest.fixture

@@ -1,13 +1,13 @@
 import shutil
 
 import pytest
-from invented import around, cell, failed, results
 from playwright.sync_api import sync_playwright
 
 from devicebench.aggregate.comparison import comparisons
 from devicebench.aggregate.write import write_results
 from devicebench.report.answers import answer
 from devicebench.report.write import report
+from invented import around, cell, failed, results
 
 HOSTILE = "<img src=x onerror=alert(1)> | *$x^$* 猫"
 LONG = "a-device-with-a-name-that-goes-on-and-on-and-on-and-on"

@@ -6,9 +6,9 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from support import ROOT, TUTORIAL_MODEL, Project, planned_jobs, tiny, write_folders
 
 from devicebench.devices.hardware import physical_cores, usable_cores
+from support import ROOT, TUTORIAL_MODEL, Project, planned_jobs, tiny, write_folders
 
 A, B = tiny(name="a", modes=["tuned"]), tiny(name="b", model="net.py:Net", dataset="pets")
 STUDY = {"modes": ["baseline"], "datasets": {"pets": "pets"}}
@@ -161,14 +161,11 @@ def test_another_gpu_or_driver(project, tmp_path, monkeypatch):
 
 
 def test_a_cleared_cache_retrains_nothing(done):
-    kept = (done.folder / "cache").rename(done.folder / "kept")
-    manifests = list(done.folder.glob("results/data/*/*.json"))
-    with restored(done.folder / "study.yaml", *manifests):
-        done.write(A, B | {"modes": ["baseline", "tuned"]}, **STUDY, cache="cache")
-        jobs = planned_jobs(done.snakemake("-n"))
     shutil.rmtree(done.folder / "cache")
-    kept.rename(done.folder / "cache")
-    assert jobs == sorted(["Preparing pets", *training("b", "tuned"), *REPORT])
+    done.write(A, B, B | {"name": "c"}, **STUDY, cache="cache")
+    expected = ["Preparing pets", "Checking the model of c", *training("c", "baseline"), *REPORT]
+    assert planned_jobs(done.snakemake()) == sorted(expected)
+    assert_plans(done, [])
 
 
 def test_a_removed_experiment_keeps_its_files_until_prune(done):

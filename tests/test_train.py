@@ -2,13 +2,11 @@ import errno
 import os
 import signal
 import subprocess
-import sys
 import time
 
 import psutil
 import pytest
 import torch
-from support import TUTORIAL_MODEL, finish, same_weights, tiny, wait_for
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from devicebench.aggregate import runs
@@ -22,6 +20,7 @@ from devicebench.stage import explain
 from devicebench.train import journal, loader
 from devicebench.train.phases import measure_phases
 from devicebench.train.run import train
+from support import TUTORIAL_MODEL, finish, same_weights, tiny, wait_for
 
 DDP = {"name": "two", "count": 2, "threads": 1}
 
@@ -150,7 +149,7 @@ def test_two_ranks_end_with_the_single_processs_weights(project, mode):
 
 def test_a_dead_rank_ends_the_job_and_the_rerun_resumes_exactly(project):
     (project.folder / "net.py").write_text(TUTORIAL_MODEL)
-    study = project.write(tiny(model="net.py:Net", epochs=25), devices=[DDP], modes=["tuned"]).ready()
+    study = project.write(tiny(model="net.py:Net", epochs=20), devices=[DDP], modes=["tuned"]).ready()
     folder, arguments = first_run(study), ("train", study.cells[0].name, 0)
     finish(project.stage(study, *arguments))
     whole = folder.rename(folder.with_name("whole"))
@@ -204,13 +203,14 @@ def test_a_busy_neighbour_is_flagged_and_a_quiet_run_is_not(project):
         project.run()
         return any("other processes" in cause for cause in runs.disturbances(project.records()[0]))
 
-    neighbours = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count() // 4 + 1)]
+    # Started by a shell that then exits, since our own children would count as part of the run.
+    spin = "timeout 60 sh -c 'while :; do :; done' >/dev/null 2>&1 & echo $!"
+    neighbours = [int(subprocess.check_output(spin, shell=True)) for _ in range(os.cpu_count() // 4 + 1)]
     try:
         assert crowded() and "disturbed" in project.table().note[0]
     finally:
         for neighbour in neighbours:
-            neighbour.kill()
-            neighbour.wait()
+            os.kill(neighbour, signal.SIGTERM)
     # The machine may really be busy for a moment.
     assert not all(crowded() for _ in range(5))
 

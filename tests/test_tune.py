@@ -1,10 +1,10 @@
 import pytest
-from support import TUTORIAL_MODEL, tiny
 
 from devicebench.fast import graph, step
 from devicebench.records import Plan
 from devicebench.tune import choose
 from devicebench.tune.verify import Differs, Verifier
+from support import TUTORIAL_MODEL, tiny
 
 GRAPH = ["resident", "fused_optimizer", "cuda_graph"]
 
@@ -34,8 +34,9 @@ def test_a_technique_that_fails_is_dropped(project):
     assert "fails on this model" in found.dropped["pool_first"] and "channels_last" in found.techniques
 
 
-def test_pythons_random_numbers_are_not_frozen(project):
-    source = "import random" + TUTORIAL_MODEL.replace("conv1(x)", "conv1(x * random.random() if self.training else x)")
+@pytest.mark.parametrize("draw", ["random.random()", "torch.rand(1).item()"])
+def test_random_numbers_drawn_on_the_host_are_not_frozen(project, draw):
+    source = "import random, torch" + TUTORIAL_MODEL.replace("conv1(x)", f"conv1(x * {draw} if self.training else x)")
     assert "freeze" in plan(project, source).dropped["pool_first"]
 
 

@@ -77,6 +77,7 @@ class ModelCheck(Stored):
     has_dropout: bool = False
     has_batch_norm: bool = False
     has_unused_parameters: bool = False
+    trains_on_one_image: bool = True
     draws_on_host: bool = False
     """The forward pass uses Python's or NumPy's random numbers, which tracing would freeze."""
     cuda_problem: str | None = None

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support import ROOT, TUTORIAL_MODEL, Project, planned_jobs, tiny, write_folders
 
 from devicebench.records import Run
+from support import ROOT, TUTORIAL_MODEL, Project, planned_jobs, tiny, write_folders
 
 CONTAINER = {"bootstrap": "debootstrap"}
 pytestmark = pytest.mark.system

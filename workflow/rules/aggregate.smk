@@ -1,6 +1,6 @@
 rule aggregate:
     input:
-        image=ancient(wiring.software(None)),
+        image=ancient(wiring.image_manifest()),
         records=wiring.records(),
     output:
         tables=[report(paths.report / name, category="Tables") for name in layout.TABLES],

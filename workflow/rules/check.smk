@@ -1,11 +1,13 @@
+CHECK_OUTPUT = paths.check("{experiment}", "{key}")
+
+
 rule check:
     input:
-        image=ancient(wiring.software),
-        data=ancient(wiring.data),
+        ancient(wiring.needs(CHECK_OUTPUT, "prepare")),
     output:
-        paths.check("{experiment}", "{key}"),
+        CHECK_OUTPUT,
     log:
-        layout.log_of(paths.check("{experiment}", "{key}")),
+        layout.log_of(CHECK_OUTPUT),
     priority: FIRST
     container:
         wiring.image

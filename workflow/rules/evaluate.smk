@@ -1,13 +1,14 @@
+EVALUATE_OUTPUT = paths.evaluation(CELL, "{scorer}", "{key}")
+
+
 rule evaluate:
     input:
-        image=ancient(wiring.software),
-        data=ancient(wiring.data),
-        check=ancient(wiring.check),
+        ancient(wiring.needs(EVALUATE_OUTPUT, "prepare", "check")),
         runs=wiring.runs,
     output:
-        paths.evaluation(CELL, "{scorer}", "{key}"),
+        EVALUATE_OUTPUT,
     log:
-        layout.log_of(paths.evaluation(CELL, "{scorer}", "{key}")),
+        layout.log_of(EVALUATE_OUTPUT),
     container:
         wiring.image
     threads: wiring.threads("scorer")

@@ -1,11 +1,13 @@
+PREPARE_OUTPUT = paths.prepared("{dataset}", "{key}")
+
+
 rule prepare:
     input:
-        image=ancient(wiring.software),
-        download=ancient(wiring.download),
+        ancient(wiring.needs(PREPARE_OUTPUT, "fetch")),
     output:
-        paths.prepared("{dataset}", "{key}"),
+        PREPARE_OUTPUT,
     log:
-        layout.log_of(paths.prepared("{dataset}", "{key}")),
+        layout.log_of(PREPARE_OUTPUT),
     priority: FIRST
     container:
         wiring.image

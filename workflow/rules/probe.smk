@@ -1,10 +1,13 @@
+PROBE_OUTPUT = paths.probe("{device}", "{key}")
+
+
 rule probe:
     input:
-        image=ancient(wiring.software),
+        ancient(wiring.needs(PROBE_OUTPUT)),
     output:
-        paths.probe("{device}", "{key}"),
+        PROBE_OUTPUT,
     log:
-        layout.log_of(paths.probe("{device}", "{key}")),
+        layout.log_of(PROBE_OUTPUT),
     container:
         wiring.image
     threads: wiring.threads("device")

@@ -1,6 +1,6 @@
 rule report:
     input:
-        image=ancient(wiring.software(None)),
+        image=ancient(wiring.image_manifest()),
         results=rules.aggregate.output.results,
     output:
         [report(paths.report / name, category="Report") for name in layout.PAGES],

@@ -1,14 +1,14 @@
+RUN = paths.run(CELL, "{repeat}")
+
+
 # All that decides a run is in its fingerprint, so no input's age is a reason to train again.
 rule train:
     input:
-        image=ancient(wiring.software),
-        data=ancient(wiring.data),
-        check=ancient(wiring.check),
-        plan=ancient(wiring.plan),
+        ancient(wiring.needs(RUN / layout.RUN_RECORD, "prepare", "check", "tune")),
     output:
-        [paths.run(CELL, "{repeat}") / name for name in layout.RUN_OUTPUTS],
+        [RUN / name for name in layout.RUN_OUTPUTS],
     log:
-        layout.log_of(paths.run(CELL, "{repeat}") / layout.RUN_RECORD),
+        layout.log_of(RUN / layout.RUN_RECORD),
     # Round by round across cells, so that drift favours no device.
     priority: lambda wildcards: study.repeats - int(wildcards.repeat)
     container:

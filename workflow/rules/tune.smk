@@ -1,12 +1,13 @@
+TUNE_OUTPUT = paths.plan(CELL)
+
+
 rule tune:
     input:
-        image=ancient(wiring.software),
-        data=ancient(wiring.data),
-        check=ancient(wiring.check),
+        ancient(wiring.needs(TUNE_OUTPUT, "prepare", "check")),
     output:
-        paths.plan(CELL),
+        TUNE_OUTPUT,
     log:
-        layout.log_of(paths.plan(CELL)),
+        layout.log_of(TUNE_OUTPUT),
     priority: study.repeats + 1
     container:
         wiring.image

@@ -56,6 +56,11 @@ class Opened:
     def gpu_uuids(self) -> list[str]:
         return [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in self.gpu_indices]
 
+    def forget_peak_memory(self) -> None:
+        """cuDNN's autotuning tries workspaces of gigabytes, which training does not need."""
+        if self.gpu_indices:
+            torch.cuda.reset_peak_memory_stats(self.device)
+
     def peak_memory_bytes(self) -> int:
         """Of this process: on its GPU or, for a CPU, resident."""
         if self.gpu_indices:

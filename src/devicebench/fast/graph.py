@@ -5,20 +5,22 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from devicebench.fast.batches import Batch
+
 Work = Callable[[Sequence[torch.Tensor]], torch.Tensor]
+Body = Callable[[], None]
+Recorder = Callable[[Body], Body]
 
 
 class Replay:
-    """`work` must have run before on tensors of these shapes. Making a Replay may run it again."""
-
-    def __init__(self, work: Work, example: Sequence[torch.Tensor], device: torch.device) -> None:
+    def __init__(self, work: Work, example: Sequence[torch.Tensor], device: torch.device, recorder: Recorder) -> None:
         self._inputs = [tensor.to(device, copy=True) for tensor in example]
         self._output = torch.zeros((), device=device)
 
         def body() -> None:
             self._output.copy_(work(self._inputs))
 
-        self._run = _capture(body, device) if device.type == "cuda" else body
+        self._run = recorder(body)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         for static, tensor in zip(self._inputs, tensors, strict=True):
@@ -27,25 +29,42 @@ class Replay:
         return self._output.clone()
 
 
-def _capture(body: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    with torch.cuda.device(device), warnings.catch_warnings(action="ignore"):
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            # Libraries set up their workspaces per stream, which they must not do during capture.
-            body()
-            body()
-            # A capture that fails can leave the process unable to use the GPU. Its usual cause,
-            # a host sync in the model, is found here first, where raising is harmless.
-            before = torch.cuda.get_sync_debug_mode()
-            torch.cuda.set_sync_debug_mode("error")
-            try:
+def replays(work: Work, examples: Sequence[Batch], device: torch.device) -> dict[int, Replay]:
+    """By batch size. `work` must have run on the examples before, and making the replays may run it again."""
+    recorder = _cuda_recorder(device) if device.type == "cuda" else lambda body: body
+    return {batch.size: Replay(work, batch.tensors, device, recorder) for batch in examples}
+
+
+def _cuda_recorder(device: torch.device) -> Recorder:
+    # The graphs share their memory, which is safe as nothing in it outlives a replay.
+    stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    def record(body: Body) -> Body:
+        with torch.cuda.device(device), warnings.catch_warnings(action="ignore"):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                _rehearse(body)
+            torch.cuda.current_stream().wait_stream(stream)
+            graph = torch.cuda.CUDAGraph()
+            # thread_local: a thread that pins the next batches must not break the capture.
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 body()
-            finally:
-                torch.cuda.set_sync_debug_mode(before)
-        torch.cuda.current_stream().wait_stream(stream)
-        graph = torch.cuda.CUDAGraph()
-        # thread_local: a thread that pins the next batches must not break the capture.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            body()
-    return graph.replay
+        return graph.replay
+
+    return record
+
+
+def _rehearse(body: Body) -> None:
+    """A capture that fails can leave the process unable to use the GPU, so its usual causes are found first."""
+    host_random = torch.get_rng_state()
+    # Libraries set up their workspaces per stream, which they must not do during capture.
+    body()
+    body()
+    if not torch.equal(host_random, torch.get_rng_state()):
+        raise RuntimeError("the model draws random numbers on the CPU, which a graph would freeze")
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        body()
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

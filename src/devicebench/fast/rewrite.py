@@ -14,7 +14,7 @@ MAX_POOLS = {nn.MaxPool2d, functional.max_pool2d, torch.max_pool2d}
 PER_CHANNEL = RELUS | MAX_POOLS | {nn.AvgPool2d, functional.avg_pool2d, nn.Tanh, torch.tanh, nn.Sigmoid, torch.sigmoid}
 
 
-class NothingToRewrite(Exception):
+class NotRewritable(Exception):
     pass
 
 
@@ -44,10 +44,14 @@ class PaddedConv(nn.Module):
 
 def rewritten(model: nn.Module, names: list[str]) -> nn.Module:
     """The model as traced in its present mode, training or not, with the named rewrites."""
+    before = torch.get_rng_state()
     traced = fx.symbolic_trace(model)
+    if not torch.equal(before, torch.get_rng_state()):
+        torch.set_rng_state(before)
+        raise NotRewritable("tracing would freeze random numbers that the model draws")
     for name in names:
         if not REWRITES[name](traced):
-            raise NothingToRewrite(f"the model has no layers that {name} applies to")
+            raise NotRewritable(f"the model has no layers that {name} applies to")
     traced.recompile()
     return traced
 

@@ -10,7 +10,7 @@ from torch import nn
 from devicebench.errors import suggest
 from devicebench.fast.allocator import keep_memory
 from devicebench.fast.batches import Batch, BatchSource
-from devicebench.fast.graph import Replay
+from devicebench.fast.graph import Replay, replays
 from devicebench.fast.rewrite import REWRITES, ViewsAsReshapes, rewritten
 from devicebench.techniques import TECHNIQUES
 
@@ -44,7 +44,7 @@ class TrainStep:
 
     The model is moved to the source's device and trained in place. Making the step warms it up, and
     leaves the weights, buffers, optimizer state and torch's random state as they were.
-    `wrap` may put the module in DistributedDataParallel or DataParallel.
+    `wrap` may put the module in DistributedDataParallel or, with no techniques, in DataParallel.
     """
 
     def __init__(
@@ -140,7 +140,7 @@ class TrainStep:
             for batch in examples * rounds:
                 self(batch)
             if "cuda_graph" in self.techniques:
-                self._replays = {batch.size: Replay(self._work, batch.tensors, self.device) for batch in examples}
+                self._replays = replays(self._work, examples, self.device)
                 for batch in examples:  # A graph's first launch uploads it.
                     self(batch)
         self.restore(start)

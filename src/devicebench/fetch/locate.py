@@ -125,7 +125,7 @@ def _split_folders(folder: Path) -> Located | None:
     if train:
         return Located("folders", [train[0], *held_out[:1]])
     names = [folded(inner.name) for inner in class_folders(folder)]
-    if any(map(TRAIN_FOLDER.fullmatch, names)) and any(p.fullmatch(n) for p in TEST_FOLDERS for n in names):
+    if len(names) > 1 and all(any(split.fullmatch(name) for split in [TRAIN_FOLDER, *TEST_FOLDERS]) for name in names):
         raise UserError(f"{folder}: the training images are not in class folders. Move them to train/CLASS/.")
     return None
 

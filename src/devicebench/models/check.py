@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from devicebench.config.experiment import Recipe
 from devicebench.errors import UserError, brief
-from devicebench.models.build import build_model
+from devicebench.models.build import build_model, refuse_batches_of_one
 from devicebench.models.user_file import user_line
 from devicebench.prepare.store import Prepared, open_prepared
 from devicebench.records import DatasetInfo, ModelCheck
@@ -70,6 +70,7 @@ def check_model(recipe: Recipe, data: Prepared) -> ModelCheck:
             f"{recipe.model} names a GPU itself{user_line(error, file)}. devicebench moves the model to each "
             "device: remove .cuda() and .to('cuda'), and make new tensors with device=x.device."
         ) from None
+    refuse_batches_of_one(recipe, data.info, found, devices=1)
     if file:
         found.cuda_problem = stray_tensor(model, images.shape, file)
     return found
@@ -97,14 +98,10 @@ def _inspect(
         draws_on_host=host_state != _host_random_state(),
     )
     with torch.no_grad():
-        if recipe.epochs and 1 in (recipe.batch_size, data.train_count % recipe.batch_size):
-            try:
-                model(images[:1])
-            except ValueError as error:
-                raise UserError(
-                    f"{data.train_count} images in batches of {recipe.batch_size} leave a batch of one, on which "
-                    f"{recipe.model} cannot train ({brief(error)}). Choose another batch_size."
-                ) from None
+        try:
+            model(images[:1])
+        except ValueError:  # BatchNorm, with one value per channel.
+            found.trains_on_one_image = False
         _forward(model.eval(), images[:1], data, recipe, file)
     return found
 

@@ -32,6 +32,8 @@ class Prepared:
 
 
 def open_prepared(folder: Path) -> Prepared:
+    if not folder.exists():
+        raise UserError(f"the cache entry {folder} is gone. Run again to prepare it anew.")
     info = DatasetInfo.read(folder / "dataset.json")
 
     def split(name: str, count: int) -> Split:

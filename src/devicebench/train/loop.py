@@ -54,6 +54,7 @@ def run_epoch(
     steps = len(step.batches)
     losses = torch.zeros(steps, device=step.device)
     sizes: list[int] = []
+    team.opened.forget_peak_memory()
     meter = NoiseMeter(team.family, team.opened.gpu_uuids)
 
     started = team.clock()

@@ -98,9 +98,10 @@ class Team:
 
     def leaders(self, value: int) -> int:
         """The first rank's value."""
-        shared = torch.tensor([value])
-        if self.parallel == "ddp":
-            distributed.broadcast(shared, src=0)
+        if self.parallel != "ddp":
+            return value
+        shared = torch.tensor([int(value)])
+        distributed.broadcast(shared, src=0)
         return int(shared)
 
     def meet(self) -> None:

@@ -14,7 +14,7 @@ from devicebench.fast import Batches, TrainStep
 from devicebench.fast.batches import BatchSource
 from devicebench.fast.order import Order
 from devicebench.fast.step import HALF_TYPES
-from devicebench.models.build import build_model
+from devicebench.models.build import build_model, refuse_batches_of_one
 from devicebench.prepare.store import Prepared, open_prepared
 from devicebench.records import ModelCheck
 from devicebench.study.model import Study
@@ -38,7 +38,9 @@ class Workload:
         experiment, check = study.experiments[name].settings, ModelCheck.read(study.check(name))
         if check.cuda_problem and team.opened.gpu_indices:
             raise UserError(check.cuda_problem)
-        return cls(experiment, open_prepared(study.prepared_entry(experiment.dataset)), check, team)
+        data = open_prepared(study.prepared_entry(experiment.dataset))
+        refuse_batches_of_one(experiment, data.info, check, max(team.ranks, len(team.opened.gpu_indices)))
+        return cls(experiment, data, check, team)
 
     @property
     def device(self) -> torch.device:

@@ -5,13 +5,16 @@ import importlib
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+
+import torch
 
 from devicebench.config.settings import Device
 from devicebench.devices.runtime import free_memory_bytes, half_precision, open_device
 from devicebench.errors import UserError, brief
 from devicebench.fast.batches import BatchSource
-from devicebench.fast.rewrite import REWRITES, NothingToRewrite
+from devicebench.fast.rewrite import REWRITES, NotRewritable
 from devicebench.fast.step import HALF_TYPES
 from devicebench.records import Plan
 from devicebench.study.model import Cell, Study
@@ -20,20 +23,14 @@ from devicebench.train.workload import Workload
 from devicebench.tune.trials import Contender, least_trial_seconds, time_ratio
 from devicebench.tune.verify import Differs, Verifier
 
-# In the order of trying. A failed capture can spoil the process for others, so graphs come last.
-CANDIDATES = {
-    "cpu": ["keep_memory", "fused_optimizer", "channels_last", "pool_first", "pad_channels"],
-    "cuda": [
-        "cudnn_autotune",
-        "fused_optimizer",
-        "channels_last",
-        "pool_first",
-        "pad_channels",
-        "compile",
-        "cuda_graph",
-    ],
-}
-NEVER_LOSE = {"keep_memory", "cudnn_autotune", "fused_optimizer", "pool_first"}
+# In the order of trying. The precision and the graph come before layouts, since they decide which layout wins.
+CANDIDATES = [
+    *("keep_memory", "cudnn_autotune", "resident", "fused_optimizer", "bf16", "fp16", "cuda_graph"),
+    *("channels_last", "pool_first", "pad_channels", "compile"),
+]
+NOT_FOR = {"cpu": {"cudnn_autotune", "cuda_graph", "compile"}, "cuda": {"keep_memory"}}
+"""Unless pinned, these are not even considered. On CPUs, compiling made the reference models slower."""
+NEVER_LOSE = {"keep_memory", "cudnn_autotune", "resident", "fused_optimizer", "pool_first"}
 """Not timed: the first two hold for the whole process, and the others only leave work out."""
 USUALLY_WIN = {"channels_last", "cuda_graph"}
 """Used when there is no time for a trial."""
@@ -81,23 +78,16 @@ class Tuner:
         self.trial_seconds = 0.0
 
     def choose(self) -> Plan:
-        candidates = CANDIDATES[self.device.kind]
-        half = half_precision(self.work.device)
-        if self.pinned is not None:
-            known = dict.fromkeys([*CANDIDATES["cpu"][:1], *CANDIDATES["cuda"]])
-            candidates = [name for name in known if name in self.pinned]
-            half = next((name for name in HALF_TYPES if name in self.pinned), half)
-        if self.mixed and half:  # Early, since the precision decides which layout wins.
-            candidates = [*candidates[:2], half, *candidates[2:]] if self.pinned is None else [half, *candidates]
-        elif self.mixed:
-            self.plan.dropped["bf16"] = "this CPU has no bf16 instructions, so mixed runs in fp32, like tuned"
-        if self.pinned is None or "resident" in self.pinned:
-            candidates = ["resident", *candidates]
-        for name in candidates:
+        wanted = set(CANDIDATES) - NOT_FOR[self.device.kind] if self.pinned is None else set(self.pinned)
+        wanted -= set(HALF_TYPES)
+        if self.mixed:
+            if half := next((n for n in HALF_TYPES if n in (self.pinned or [])), half_precision(self.work.device)):
+                wanted.add(half)
+            else:
+                self.plan.dropped["bf16"] = "this CPU has no bf16 instructions, so mixed runs in fp32, like tuned"
+        for name in filter(wanted.__contains__, CANDIDATES):
             if reason := self._ruled_out(name) or self._try(name):
                 self.plan.dropped[name] = reason
-            if self.device.kind == "cuda":
-                gc.collect()  # Steps hold cycles, and those hold the GPU's memory.
         return self.plan
 
     def _ruled_out(self, name: str) -> str | None:
@@ -117,29 +107,48 @@ class Tuner:
 
     def _try(self, name: str) -> str | None:
         """Add the technique to the plan, or say why not."""
-        timed = self.pinned is None and name not in {"resident", *NEVER_LOSE, *HALF_TYPES}
-        if timed and not self._has_time_for(name):
-            if name not in USUALLY_WIN:
-                return "the run is too short, or tune_budget too small, to repay a trial"
-            timed = False
         try:
-            techniques = self._verified([*self.plan.techniques, name], name)
-            started = time.perf_counter()
-            # A GPU's memory may run out only at full size, beside the resident images.
-            challenger = self._contender(techniques) if timed or self.device.kind == "cuda" else None
+            if self.pinned is not None or name in NEVER_LOSE or name in HALF_TYPES:
+                self._adopt(name)
+                return None
+            if self._has_time_for(name):
+                # There may be room for one step on the GPU, though not for two side by side.
+                with suppress(torch.OutOfMemoryError):
+                    return self._trial(name)
+            if name in USUALLY_WIN:
+                self._adopt(name)
+                return None
         except UserError:
             raise
-        except (Differs, NothingToRewrite) as error:
+        except (Differs, NotRewritable) as error:
             return str(error)
         except Exception as error:  # Any model may meet any technique, and then the plain step is the answer.
             return f"it fails on this model ({brief(error)})"
-        if timed and challenger:
-            ratio = time_ratio(challenger, self._holder(), (self._budget() - self.trial_seconds) / 2)
-            self.trial_seconds += time.perf_counter() - started
-            if ratio > (1 if name in USUALLY_WIN else 1 - LEAST_GAIN):
-                return f"a step took {ratio:.0%} of the time without it"
+        return "the run is too short to repay a trial, or tune_budget or memory too small for one"
+
+    def _adopt(self, name: str) -> None:
+        self.holder = None
+        self._release_memory()
+        techniques = self._verified([*self.plan.techniques, name], name)
+        if self.device.kind == "cuda":  # Its memory may run out only beside the resident images.
+            self.holder = self._contender(techniques)
+        self.plan.techniques = techniques
+
+    def _trial(self, name: str) -> str | None:
+        self._release_memory()
+        techniques = self._verified([*self.plan.techniques, name], name)
+        started = time.perf_counter()
+        challenger = self._contender(techniques)
+        ratio = time_ratio(challenger, self._holder(), (self._budget() - self.trial_seconds) / 2)
+        self.trial_seconds += time.perf_counter() - started
+        if ratio > (1 if name in USUALLY_WIN else 1 - LEAST_GAIN):
+            return f"a step took {ratio:.0%} of the time without it"
         self.plan.techniques, self.holder = techniques, challenger
         return None
+
+    def _release_memory(self) -> None:
+        if self.device.kind == "cuda":
+            gc.collect()  # Steps hold cycles, and those hold the GPU's memory.
 
     def _verified(self, techniques: list[str], name: str) -> list[str]:
         try:

@@ -88,8 +88,8 @@ def start(study: Study, workflow: Any) -> None:
         stale.unlink(missing_ok=True)
     total = len(study.cells) * study.repeats
     print(
-        f"\nThis study has {total} runs: {len(study.cells)} cells x {study.repeats} repeats, on "
-        f"{', '.join(study.devices)}. {jobs.count('train')} will be made now.",
+        f"\nThis study has {total} run{'s' * (total != 1)}, {study.repeats} of each cell, on "
+        f"{', '.join(study.devices)}. To be made now: {jobs.count('train')}.",
         *study.notes,
         sep="\n",
         flush=True,

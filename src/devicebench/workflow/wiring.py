@@ -55,24 +55,36 @@ class Wiring:
     def cell(self, wildcards: Any) -> Cell:
         return self.study.cell(f"{wildcards.experiment}/{wildcards.device}/{wildcards.mode}")
 
-    def software(self, wildcards: Any) -> list[Path]:
+    def image_manifest(self) -> list[Path]:
         return [self.study.layout.image(self.study.image.key)] if self.study.image else []
-
-    def download(self, wildcards: Any) -> list[Path]:
-        return [self.study.fetched(wildcards.dataset)] if self.study.datasets[wildcards.dataset].downloads else []
 
     def downloads(self) -> list[Path]:
         return [self.study.fetched(name) for name, dataset in self.study.datasets.items() if dataset.downloads]
 
-    def data(self, wildcards: Any) -> Path:
-        return self.study.prepared(self.study.experiments[wildcards.experiment].settings.dataset)
+    def needs(self, output: Path, *stages: str) -> Callable[[Any], list[Path]]:
+        """The image and the outputs of earlier stages, for the job that writes `output`.
 
-    def check(self, wildcards: Any) -> Path:
-        return self.study.check(wildcards.experiment)
+        Snakemake redoes a job whose input is made again, even an ancient one. So a finished job does not
+        ask for what is gone, and clearing the cache retrains nothing.
+        """
 
-    def plan(self, wildcards: Any) -> list[Path]:
+        def inputs(wildcards: Any) -> list[Path]:
+            paths = self.image_manifest() + [path for stage in stages if (path := self._output(stage, wildcards))]
+            finished = Path(str(output).format(**wildcards)).exists()
+            return [path for path in paths if not finished or path.exists()]
+
+        return inputs
+
+    def _output(self, stage: str, wildcards: Any) -> Path | None:
+        study = self.study
+        if stage == "fetch":
+            return study.fetched(wildcards.dataset) if study.datasets[wildcards.dataset].downloads else None
+        if stage == "prepare":
+            return study.prepared(study.experiments[wildcards.experiment].settings.dataset)
+        if stage == "check":
+            return study.check(wildcards.experiment)
         cell = self.cell(wildcards)
-        return [self.study.layout.plan(cell.folder)] if cell.is_tuned else []
+        return study.layout.plan(cell.folder) if cell.is_tuned else None
 
     def runs(self, wildcards: Any) -> list[Path]:
         return [run / name for run in self.study.runs(self.cell(wildcards)) for name in RUN_OUTPUTS]

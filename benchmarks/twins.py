@@ -1,0 +1,21 @@
+"""How often is one device, under two names, given a winner? Each experiment is an independent comparison."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+
+from harness import run
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--studies", type=int, default=10)
+    count = parser.parse_args().studies
+    experiments = [{"name": f"study-{n}", "model": "lenet5", "dataset": "sample", "epochs": 2} for n in range(count)]
+    study = {"devices": [{"name": "one"}, {"name": "other"}], "modes": "tuned", "probe": False}
+    with tempfile.TemporaryDirectory() as folder:
+        run(Path(folder), study | {"experiments": experiments})
+        summary = pd.read_csv(Path(folder, "results/report/summary.csv"))
+    print(summary[summary.device == "other"][["experiment", "speedup", "speedup_low", "speedup_high"]].round(2))
+    print(f"{summary.winner.sum()} of {count} named a winner.")

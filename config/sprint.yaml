@@ -1,0 +1,32 @@
+# Recipes chosen for time to accuracy, where tutorials.yaml keeps the tutorials' own.
+results: results/sprint
+devices: auto
+modes: [tuned]
+repeats: 3
+# resnet9 needs hours on a CPU. This stops it there, with a speed and a projection.
+time_limit: 2m
+
+experiments:
+  - name: lenet5-sprint
+    model: lenet5
+    dataset: mnist
+    epochs: 3
+    batch_size: 128
+    optimizer: {name: adamw, lr: 8e-3}
+    schedule: one-cycle
+    label_smoothing: 0.1
+    target_accuracy: 99%
+
+  # This recipe aims at 94% on a GPU, and has not been run to its end.
+  - name: resnet9-sprint
+    model: resnet9
+    dataset: cifar10
+    modes: [mixed]
+    epochs: 30
+    batch_size: 512
+    optimizer: {name: sgd, lr: 0.4, momentum: 0.9, nesterov: true, weight_decay: 5e-4}
+    schedule: {name: one-cycle, pct_start: 0.2}
+    label_smoothing: 0.2
+    normalize: {mean: [0.491, 0.482, 0.447], std: [0.247, 0.243, 0.262]}
+    augment: {crop: 4, flip: true}
+    target_accuracy: 94%
