@@ -66,9 +66,7 @@ def main() -> int:
             weights, record = outcome(folder)
             same = all(torch.equal(weights[key], value) for key, value in expected.items())
             different += not same
-            print(
-                f"  finished with {'the same' if same else 'OTHER'} weights, resumed after epochs {record.resumed_after}"
-            )
+            print(f"  {'the same' if same else 'OTHER'} weights; resumed after epochs {record.resumed_after}")
     print(f"{kills} kills; {different} studies ended with other weights.")
     return different
 

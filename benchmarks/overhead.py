@@ -52,9 +52,8 @@ def main(folder: Path) -> None:
             for name in RUN_OUTPUTS[1:]:
                 shutil.copy(small.runs(cell)[0] / name, target)
         evaluation.write(large.evaluations(each)[each.device])
-    print(
-        f"Aggregating them: {seconds(stage, large, 'aggregate'):.1f} s; their report: {seconds(stage, large, 'report'):.1f} s"
-    )
+    print(f"Aggregating them: {seconds(stage, large, 'aggregate'):.1f} s")
+    print(f"Their report: {seconds(stage, large, 'report'):.1f} s")
 
 
 if __name__ == "__main__":

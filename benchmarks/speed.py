@@ -86,7 +86,9 @@ def benchmark(study, recipe: dict, device: str, ceilings: dict, options: argpars
         stage(study, "tune", cell.name)
         plans[mode] = Plan.read(study.layout.plan(cell.folder))
     entries = [(device, way) for way in options.ways] + [("cpu", "baseline")] * (device != "cpu")
-    found = race(study, recipe, entries, options.rounds, options.seconds)
+    found, *later = (race(study, recipe, entries, options.rounds, options.seconds) for _ in range(options.starts))
+    for entry, figures in found.items():
+        figures["rates"] += [rate for again in later for rate in again[entry]["rates"]]
     flops = ModelCheck.read(study.check(name)).train_flops_per_image
     rows = []
     for (where, way), figures in found.items():
@@ -115,7 +117,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if visible_gpus().models else "cpu")
     parser.add_argument("--models", nargs="+", choices=list(RECIPES), default=list(RECIPES))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--starts", type=int, default=3, help="fresh processes each, as one can be lucky in its memory")
+    parser.add_argument("--rounds", type=int, default=5, help="turns for each process")
     parser.add_argument("--seconds", type=float, default=0.8, help="the length of a turn")
     options = parser.parse_args()
     recipes = [RECIPES[name] for name in options.models]

@@ -33,7 +33,7 @@ def main(data: str = "sample") -> int:
     ]
     steps = {
         "gpu tests": ["-m", "pytest", "tests/test_gpu.py"],
-        "benchmark": ["benchmarks/speed.py", data, *brief, "--seconds", "0.3"],
+        "benchmark": ["benchmarks/speed.py", data, *brief, "--seconds", "0.3", "--starts", "1"],
         "study": ["-m", "snakemake", "--cores", "4", "--config", *study],
     }
     lines, failures = [], 0

@@ -23,7 +23,9 @@ class Samples(Dataset[tuple[torch.Tensor, int]]):
         self.images = split.images[..., 0] if split.images.shape[3] == 1 else split.images
         self.labels = split.labels
         self.padding = padding
-        normalizing = [transforms.Normalize(normalize.mean, normalize.std)] if normalize else []
+        # A bare number costs torchvision less per image than a list of one.
+        values = [each[0] if len(each) == 1 else each for each in (normalize.mean, normalize.std)] if normalize else []
+        normalizing = [transforms.Normalize(*values)] if normalize else []
         self.transform = transforms.Compose([transforms.ToTensor(), *normalizing])
 
     def __getitem__(self, draw: list[int]) -> tuple[torch.Tensor, int]:

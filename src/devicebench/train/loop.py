@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from statistics import fmean
 
 import torch
 
@@ -80,7 +81,7 @@ def run_epoch(
         seconds=seconds,
         images=sum(sizes),
         complete=len(sizes) == steps,
-        train_loss=float(measured @ torch.tensor(sizes).double()) / sum(sizes),
+        train_loss=fmean(numbered.values(), sizes),
         step_losses={number: loss for number, loss in numbered.items() if number % LOG_EVERY_STEPS == 0},
         noise=noise,
     )
