@@ -117,9 +117,9 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if visible_gpus().models else "cpu")
     parser.add_argument("--models", nargs="+", choices=list(RECIPES), default=list(RECIPES))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
-    parser.add_argument("--starts", type=int, default=3, help="fresh processes each, as one can be lucky in its memory")
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each process")
-    parser.add_argument("--seconds", type=float, default=0.8, help="the length of a turn")
+    parser.add_argument("--starts", type=int, default=2, help="fresh processes each, as one can be lucky in its memory")
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each process")
+    parser.add_argument("--seconds", type=float, default=0.6, help="the length of a turn")
     options = parser.parse_args()
     recipes = [RECIPES[name] for name in options.models]
     with tempfile.TemporaryDirectory() as folder:

@@ -12,8 +12,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", type=int, default=10)
     count = parser.parse_args().studies
-    experiments = [{"name": f"study-{n}", "model": "lenet5", "dataset": "sample", "epochs": 2} for n in range(count)]
-    study = {"devices": [{"name": "one"}, {"name": "other"}], "modes": "tuned", "probe": False}
+    experiments = [{"name": f"study-{n}", "model": "lenet5", "dataset": "sample", "epochs": 1} for n in range(count)]
+    study = {"devices": [{"name": "one"}, {"name": "other"}], "modes": "baseline", "probe": False}
     with tempfile.TemporaryDirectory() as folder:
         run(Path(folder), study | {"experiments": experiments})
         summary = pd.read_csv(Path(folder, "results/report/summary.csv"))

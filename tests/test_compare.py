@@ -48,6 +48,15 @@ def test_other_recipes_and_data_are_kept_apart(store, capsys, quick_pages):
     )
 
 
+def test_a_failed_experiment_pairs_by_name_alone(store, quick_pages):
+    other = cell("cpu", "tuned", around(1), experiment="other")
+    other.runs[0].dataset.checksum = "def"
+    folders = store("a", results(failed("cpu", "tuned"))), store("b", results(other, cell("cpu", "tuned", around(2))))
+    assert main(["compare", *folders]) == 0
+    table = pd.read_csv("comparison/report/summary.csv").dropna(subset="epoch_seconds")
+    assert dict(zip(table.experiment, table.epoch_seconds.round(), strict=True)) == {"net": 2, "other": 1}
+
+
 @pytest.mark.parametrize(
     ("after", "code", "text"),
     [

@@ -34,6 +34,7 @@ experiments:
   dataset: Cifar_10
   optimizer: {name: Adam, lr: 1e-3}
   schedule: OneCycle
+  model_args: {bn: no, head: None, norm: none}
   normalize: {mean: 0.5, std: 0.5}
   augment: [crop, flip]
   target_accuracy: 98%
@@ -45,6 +46,7 @@ experiments:
     assert found.datasets["cifar10"].mirrors == ["http://127.0.0.1/data/"]
     assert (experiment.model, found.dataset_name(experiment.dataset)) == ("lenet5", "cifar10")
     assert (experiment.optimizer.name, experiment.optimizer.options) == ("adam", {"lr": 0.001})
+    assert experiment.model_args == {"bn": False, "head": None, "norm": "none"}
     assert (experiment.schedule.name, experiment.target_accuracy) == ("one-cycle", 0.98)
     assert (experiment.augment.crop, experiment.augment.flip, experiment.normalize.mean) == (4, True, [0.5])
 
@@ -56,6 +58,8 @@ experiments:
         ({"name": "cuda:1"}, ("cuda-1", "cuda", 1, None)),
         ({"name": "gpu-2", "count": 2}, ("gpu-2", "cuda", None, "ddp")),
         ({"name": "second", "kind": "cuda:1"}, ("second", "cuda", 1, None)),
+        ({"name": "A100x4"}, ("A100x4", "cuda", None, None)),
+        ({"name": "a100-node-cpu"}, ("a100-node-cpu", "cpu", None, None)),
         ({"threads": 1}, ("cpu-1thread", "cpu", None, None)),
         ({"name": 4090, "kind": "GPU"}, ("4090", "cuda", None, None)),
     ],

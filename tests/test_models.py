@@ -64,6 +64,8 @@ def test_torchvision_adapts_to_grey_images(project):
         ("nn.Conv2d(3, 6, 3)", "nn.Conv2d(3, 6, 3).to('cuda:0')", "names a GPU itself at net.py, line 8"),
         ("nn.Conv2d(3, 6, 3)", "nn.Conv2d(3, 6, 3).cuda()", "names a GPU itself"),
         ("import torch.nn as nn", "import absent_package", "No module named 'absent_package'.*Install"),
+        (", training=self.training", "", "training=self.training"),
+        ("dim=1)", "dim=1).detach()", "no gradient"),
         ("class Net", "class Nett", "Did you mean 'Nett'"),
         ("(self):", "(self, depth):", "depth.*model_args"),
         ("(self):", "(self)", "line 6"),
@@ -73,6 +75,29 @@ def test_torchvision_adapts_to_grey_images(project):
 def test_mistakes_in_a_model_get_their_cause_and_fix(project, old, new, message):
     with pytest.raises(UserError, match=message):
         check(project, TUTORIAL_MODEL.replace(old, new))
+
+
+def test_a_model_file_cannot_change_the_devices_settings(project):
+    threads = torch.get_num_threads()
+    script = f"import torch\ntorch.set_num_threads({threads + 1})\ntorch.set_grad_enabled(False)\n"
+    check(project, script + "torch.set_float32_matmul_precision('high')" + TUTORIAL_MODEL)
+    assert (torch.get_num_threads(), torch.get_float32_matmul_precision()) == (threads, "highest")
+
+
+def test_imports_are_followed_or_warned_of(project):
+    (project.folder / "lib").mkdir()
+    for name in ("spelled_out", "computed"):
+        (project.folder / "lib" / f"{name}.py").touch()
+    imports = "import os, sys, csv\nsys.path.append(os.path.abspath('lib'))\nimport spelled_out\n__import__('computed')"
+    assert check(project, imports + TUTORIAL_MODEL).unfollowed_imports == ["computed.py"]
+    before = project.study().cells[0].fingerprint
+    (project.folder / "lib" / "spelled_out.py").write_text("WIDTH = 2")
+    assert project.study().cells[0].fingerprint != before
+
+
+def test_a_crop_given_as_a_size_is_refused(project):
+    with pytest.raises(UserError, match="padding, not the size"):
+        check(project, model="lenet5", augment={"crop": 16})
 
 
 def test_a_last_batch_of_one_is_caught_before_training(project):
@@ -94,6 +119,7 @@ def lenet(classes=10):
     "pack",
     [
         lambda state: state,
+        lambda state: {"net_state_dict": state, "best": torch.tensor(0.9)},
         lambda state: {"epoch": 3, "model_state_dict": state, "best": np.float64(0.9), "args": argparse.Namespace(a=1)},
         lambda state: {"state_dict": {f"module.{key}": value for key, value in state.items()}},
         lambda state: {"net": {f"_orig_mod.module.{key}": value for key, value in state.items()}},
@@ -118,7 +144,7 @@ def test_a_checkpoint_saved_on_a_gpu(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (lenet(), r"(?s)pickled model.*weights_only=False\).state_dict\(\)"),
+        (lenet(), r"(?s)pickled model.*weights_only=False.*saved.state_dict\(\)"),
         (lenet(3).state_dict(), r"11.weight: \(3, 84\) in the file, \(10, 84\) in the model"),
         ({"other": torch.zeros(1)}, r"(?s)missing from the file: 0.weight.*not in the model: other"),
         ({"epoch": 1}, "no state_dict"),

@@ -109,6 +109,14 @@ def test_init_writes_a_valid_study_and_overwrites_nothing(project, capsys):
     assert main(["init"]) == 0 and (project.folder / "study.yaml").read_text() == "mine"
 
 
+@pytest.mark.parametrize(
+    ("files", "message"), [(["studdy.yaml"], "Check the path"), (["study.yaml", "prune"], "first")]
+)
+def test_run_explains_a_study_file_that_snakemake_could_not_open(project, capsys, files, message):
+    project.write()
+    assert main(["run", "--configfile", *files, "-n"]) == 2 and message in capsys.readouterr().err
+
+
 def test_doctor_finds_a_cache_that_cannot_be_used(project, capsys, monkeypatch):
     monkeypatch.setenv("DEVICEBENCH_CACHE", "noise.npz/cache")
     assert main(["doctor"]) == 1

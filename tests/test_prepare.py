@@ -110,7 +110,16 @@ def test_a_cifar_pickle_cannot_run_code(prepared, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Training", "Validation"), ("TRAIN_set", "val")])
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("train", "test"),
+        ("Training", "Validation"),
+        ("TRAIN_set", "val"),
+        ("petsTrain", "val_ds"),
+        ("训练集", "测试集"),
+    ],
+)
 def test_split_folders_with_litter_and_a_missing_class(prepared, tmp_path, train, test):
     classes = ("a cat", "b 狗", "c")
     write_folders(tmp_path / train, 12, 0, classes)
@@ -126,6 +135,24 @@ def test_split_folders_with_litter_and_a_missing_class(prepared, tmp_path, train
     assert data.test.labels.tolist() == data.test.images.mean((1, 2)).argmax(1).tolist() == [1, 1, 2, 2, 2]
     assert "The test split has no images of: a cat." in data.info.notes
     assert data.info.decode_images_per_second > 0
+
+
+@pytest.mark.parametrize("layout", [("colour", "grey"), ("train", "other"), (".", "pets")])
+def test_an_unclear_layout_is_refused(prepared, tmp_path, layout):
+    for name in layout:
+        write_folders(tmp_path / name)
+    with pytest.raises(UserError, match="train and test"):
+        prepared(tmp_path)
+
+
+def test_unlabelled_test_images_give_way_to_validation(prepared, tmp_path):
+    write_folders(tmp_path / "train")
+    write_folders(tmp_path / "valid", 6, seed=1)
+    write_folders(tmp_path / "test", classes=["unknown"] * 3)
+    info = prepared(tmp_path).info
+    assert (info.classes, info.test_count, info.warnings) == (["cat", "dog", "owl"], 6, [])
+    (tmp_path / "valid" / "cat").rename(tmp_path / "valid" / "cats")
+    assert prepared(tmp_path).info.warnings == ["The train split has no images of: cats."]
 
 
 def test_class_folders_alone_are_split_stratified_and_seeded(prepared, tmp_path):

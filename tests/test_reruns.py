@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 
 import pytest
 
 from devicebench.devices.hardware import physical_cores, usable_cores
+from devicebench.errors import UserError
+from devicebench.study.prune import prune
 from support import ROOT, TUTORIAL_MODEL, Project, planned_jobs, tiny, write_folders
 
 A, B = tiny(name="a", modes=["tuned"]), tiny(name="b", model="net.py:Net", dataset="pets")
@@ -175,6 +177,8 @@ def test_a_removed_experiment_keeps_its_files_until_prune(done):
     assert done.table().experiment.tolist() == ["a"] and (runs / "b").exists()
     assert_plans(done.write(A, B, **STUDY, cache="cache"), REPORT)
 
+    with pytest.raises(UserError, match="nothing was deleted"), chdir(done.folder):
+        prune(done.write(tiny(name="unrelated"), cache="cache").study())
     done.write(A, **STUDY, cache="cache").snakemake("prune", cores=1)
     assert sorted(path.name for path in runs.iterdir()) == ["a", "notes.txt"]
     assert_plans(done, [])

@@ -75,6 +75,11 @@ def test_a_loss_that_diverges_fails_the_run(project):
         project.write(tiny(optimizer={"name": "sgd", "lr": 1e20})).run()
 
 
+def test_a_last_step_that_diverges_gets_no_accuracy(project):
+    with pytest.raises(UserError, match="NaN or infinite outputs"):
+        project.write(tiny(epochs=1, batch_size=101, optimizer={"name": "sgd", "lr": 1e30})).run()
+
+
 def test_a_model_edited_while_its_job_queued_is_refused(project):
     (project.folder / "net.py").write_text(TUTORIAL_MODEL)
     study = project.write(tiny(model="net.py:Net"), modes=["baseline"]).ready()
@@ -211,8 +216,9 @@ def test_a_busy_neighbour_is_flagged_and_a_quiet_run_is_not(project):
     finally:
         for neighbour in neighbours:
             os.kill(neighbour, signal.SIGTERM)
-    # The machine may really be busy for a moment.
-    assert not all(crowded() for _ in range(5))
+    if psutil.cpu_percent(1) > 10:
+        pytest.skip("this machine is not quiet")
+    assert not all(crowded() for _ in range(5))  # It may still be busy for a moment.
 
 
 @pytest.mark.parametrize("recipe", [{}, {"schedule": "one-cycle", "label_smoothing": 0.1, "augment": "crop, flip"}])

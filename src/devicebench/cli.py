@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from devicebench.config.load import read_yaml
 from devicebench.errors import UserError, error_text
 from devicebench.stage import explain
 from devicebench.study.code import PIPELINE
@@ -13,10 +14,10 @@ from devicebench.study.code import PIPELINE
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if arguments[:1] == ["run"]:  # Before argparse, which would claim --help.
-        run(arguments[1:])
-    parsed = _parser().parse_args(arguments)
     try:
+        if arguments[:1] == ["run"]:  # Before argparse, which would claim --help.
+            run(arguments[1:])
+        parsed = _parser().parse_args(arguments)
         if parsed.command == "init":
             return init(parsed.folder)
         if parsed.command == "doctor":
@@ -48,6 +49,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def run(arguments: list[str]) -> None:
+    # Snakemake opens study files before the Snakefile can, and meets a bad one with a traceback.
+    known = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    known.add_argument("--configfile", "--configfiles", nargs="+", type=Path, default=[])
+    for path in known.parse_known_args(arguments)[0].configfile:
+        if str(path) in ("all", "download", "prune"):
+            raise UserError(
+                f"--configfile takes '{path}' for a file. Name the target first: devicebench run {path} ..."
+            )
+        read_yaml(path)
     os.execv(
         sys.executable,
         [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(PIPELINE / "Snakefile"), *arguments],

@@ -59,6 +59,8 @@ class DatasetInfo(Stored):
     duplicates: int = 0
     """Test images that are also training images."""
     notes: list[str] = []
+    cautions: list[str] = []
+    """Notes that belong on the report's first screen."""
 
     @property
     def warnings(self) -> list[str]:
@@ -66,7 +68,7 @@ class DatasetInfo(Stored):
             "Unreadable images that were skipped: {:,}.": self.skipped,
             "Test images that are identical to training images, and flatter the accuracy: {:,}.": self.duplicates,
         }
-        return [text.format(count) for text, count in counts.items() if count]
+        return [text.format(count) for text, count in counts.items() if count] + self.cautions
 
 
 class ModelCheck(Stored):
@@ -81,6 +83,7 @@ class ModelCheck(Stored):
     draws_on_host: bool = False
     """The forward pass uses Python's or NumPy's random numbers, which tracing would freeze."""
     cuda_problem: str | None = None
+    unfollowed_imports: list[str] = []
 
     @property
     def warnings(self) -> list[str]:
@@ -88,7 +91,12 @@ class ModelCheck(Stored):
             "The model ends in softmax, which cross-entropy applies again, so it learns slowly. "
             "Return the scores from before the softmax."
         )
-        return [softmax] * self.ends_in_softmax + ([self.cuda_problem] if self.cuda_problem else [])
+        unfollowed = (
+            f"Editing {', '.join(self.unfollowed_imports)} will not retrain this model, which imports it in a way "
+            "that cannot be followed. Put it beside the model's file, and use a plain import."
+        )
+        found = [self.ends_in_softmax and softmax, self.cuda_problem, self.unfollowed_imports and unfollowed]
+        return [text for text in found if isinstance(text, str)]
 
 
 class Plan(Stored):

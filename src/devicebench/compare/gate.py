@@ -72,7 +72,11 @@ def _judge(old: CellFigures, new: CellFigures, limit: float) -> tuple[bool, str]
 def _changes(old: Run, new: Run) -> list[str]:
     def facts(run: Run) -> dict[str, object]:
         techniques = " ".join(run.plan.techniques) if run.plan else None
-        return run.hardware.model_dump() | run.versions | {"image": run.image, "techniques": techniques}
+        settings = {
+            "workers": run.settings["experiment"]["workers"],
+            "time_limit": run.settings["device"]["time_limit"],
+        }
+        return run.hardware.model_dump() | run.versions | settings | {"image": run.image, "techniques": techniques}
 
     before, after = facts(old), facts(new)
     return [

@@ -63,7 +63,18 @@ def merge(sources: Mapping[str, Results]) -> Results:
         earlier = list(bases)
         for name, experiment in results.experiments.items():
             ours = basis(results, name)
-            alike = [other for other in earlier if not differences(bases[other], ours)]
+            alike = [
+                other
+                for other in earlier
+                if not differences(bases[other], ours)
+                # Where every run failed the data is unknown, and only the name can pair them.
+                and (other == name or all("data checksum" in each for each in (ours, bases[other])))
+                and (
+                    other == name
+                    or other not in results.experiments
+                    or differences(bases[other], basis(results, other))
+                )
+            ]
             if alike:
                 shared = name if name in alike else alike[0]
                 earlier.remove(shared)

@@ -79,6 +79,10 @@ class Schedule(Named):
     """Epochs between decays. By default a third of the run."""
     gamma: PositiveAmount | None = None
 
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {} if spellings.folded(value) == "none" else super().expand(value)
+
     @model_validator(mode="after")
     def _fits(self) -> Self:
         self.refuse_others(SCHEDULE_KEYS[self.name])
@@ -124,6 +128,13 @@ class Recipe(Section):
     label_smoothing: Fraction = 0.0
     normalize: Normalize | None = None
     augment: Augment = Augment()
+
+    @field_validator("model_args")
+    @classmethod
+    def _words_for_values(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        """To YAML 1.2 these are text, which a constructor would take as true."""
+        meant = {"yes": True, "on": True, "no": False, "off": False, "None": None}
+        return {key: meant.get(value, value) if isinstance(value, str) else value for key, value in arguments.items()}
 
     @field_validator("model")
     @classmethod

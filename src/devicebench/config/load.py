@@ -35,7 +35,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
     except MarkedYAMLError as error:
         problem = str(error.problem).partition(" with value")[0]
-        fix = "Keep one." if isinstance(error, DuplicateKeyError) else "Check brackets, quotes and indentation."
+        fix = (
+            "Keep one. (Lists are written in square brackets.)"
+            if isinstance(error, DuplicateKeyError)
+            else "Check brackets and quotes, and that all spaces are plain ones."
+        )
         raise UserError(f"{path}, line {error.problem_mark.line + 1}: {problem}. {fix}") from None
     except (YAMLError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None

@@ -13,6 +13,9 @@ from devicebench.config.spellings import choice, listed
 from devicebench.errors import suggest
 
 BUILT_IN_DATASETS = ("sample", "mnist", "fashion-mnist", "cifar10", "cifar100")
+GPU_NAME = re.compile(
+    r"^(?!.*cpu).*(gpu|cuda|nvidia|geforce|quadro|tesla|[rg]tx|\b([abhlpv]\d0+|[lt]4(?!\d)|[2-5]0[5-9]0))"
+)
 
 
 def _web_address(url: str) -> str:
@@ -77,7 +80,7 @@ class Device(Section):
             value = shorthand | value | {"name": shorthand["name"]}
         # Whoever forgets `kind` on what is plainly a GPU must not get the CPU.
         signs = "index" in value or value.get("parallel") == "dp" or "gpu_model" in str(value.get("cluster"))
-        guess = "cuda" if signs or re.search("gpu|cuda", name.lower()) else "cpu"
+        guess = "cuda" if signs or GPU_NAME.search(name.lower()) else "cpu"
         if shorthand := spellings.device_shorthand(str(value.get("kind", guess))):
             value = {"index": shorthand.get("index")} | value | {"kind": shorthand["kind"]}
         if str(value.get("count", 1)) != "1":

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from devicebench.devices.runtime import open_device, without_tf32
+from devicebench.errors import UserError
 from devicebench.evaluate.inference import measure_inference
 from devicebench.fast.step import lay_out
 from devicebench.models.weights import load_weights
@@ -55,6 +56,8 @@ def score_run(work: Workload, folder: Path, *, own_device: bool) -> tuple[Score,
     with without_tf32():
         logits = plain.logits(test.images) if run.status == "ok" else None
         here = plain.logits(test.images, subset) if logits is None else logits[subset]
+    if not (here if logits is None else logits).isfinite().all():
+        raise UserError(f"repeat {run.repeat} gives NaN or infinite outputs. Lower the lr, or check the weights.")
     on_cpu = work.predictor(loaded()).logits(test.images, subset) if on_gpu else here
 
     techniques = run.plan.techniques if run.plan and own_device else []

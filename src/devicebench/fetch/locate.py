@@ -2,21 +2,26 @@
 
 import os
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from devicebench.config.spellings import folded
 from devicebench.errors import UserError
 from devicebench.fetch.listing import IMAGE_SUFFIXES, is_junk, subfolders, unordered_images
 from devicebench.fetch.sources import IDX_FILES
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-TRAIN_FOLDER = re.compile(r"(seg)?train(ing)?(set|data|images?)?")
-TEST_FOLDERS = [
-    re.compile(r"(seg)?test(ing)?(set|data|images?)?"),
-    re.compile(r"(val|valid|validation|validate|eval|dev)(set|data|images?)?"),
-]
+# A word of a folder's name that makes it a split. A test split is preferred to a validation split.
+SPLIT_WORDS = {
+    split: re.compile(f"(?:{words})(?:set|data|images?|集)?")
+    for split, words in [
+        ("train", "train|training|训练"),
+        ("test", "test|testing|测试"),
+        ("validation", "val|valid|validation|validate|eval|dev|holdout|验证"),
+    ]
+}
 CIFAR_FILES = [
     ["batches.meta", "test_batch", *(f"data_batch_{number}" for number in range(1, 6))],
     ["meta", "test", "train"],
@@ -78,7 +83,10 @@ def _recognise(name: str, path: Path, depth: int) -> Located | None:
     nested = [found for item in inner if depth < 6 and (found := _recognise(name, item, depth + 1))]
     if len(nested) > 1:
         options = ", ".join(str(os.path.commonpath(found.paths)) for found in nested)
-        raise UserError(f"datasets.{name}.path: {path} holds several datasets. Point it at one of: {options}.")
+        raise UserError(
+            f"datasets.{name}.path: {path} holds several datasets. Point it at one of: {options}. "
+            "If they are the splits of one, unpack them into train/ and test/."
+        )
     return nested[0] if nested else None
 
 
@@ -114,26 +122,48 @@ def class_folders(folder: Path) -> list[Path]:
     return [inner for inner in subfolders(folder) if next(unordered_images(str(inner)), None)]
 
 
-def _split_folders(folder: Path) -> Located | None:
-    def splits(pattern: re.Pattern[str]) -> list[Path]:
-        found = [inner for inner in subfolders(folder) if pattern.fullmatch(folded(inner.name))]
-        # Some archives repeat the name: train/train/CLASS.
-        found = [inner / inner.name if (inner / inner.name).is_dir() else inner for inner in found]
-        return [inner for inner in found if class_folders(inner)]
+def split_of(folder: Path) -> str | None:
+    words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", folder.name).lower())
+    return next((split for split, pattern in SPLIT_WORDS.items() if any(map(pattern.fullmatch, words))), None)
 
-    train, held_out = splits(TRAIN_FOLDER), [split for pattern in TEST_FOLDERS for split in splits(pattern)]
-    if train:
-        return Located("folders", [train[0], *held_out[:1]])
-    names = [folded(inner.name) for inner in class_folders(folder)]
-    if len(names) > 1 and all(any(split.fullmatch(name) for split in [TRAIN_FOLDER, *TEST_FOLDERS]) for name in names):
-        raise UserError(f"{folder}: the training images are not in class folders. Move them to train/CLASS/.")
-    return None
+
+def _class_names(folder: Path) -> set[str]:
+    return {unicodedata.normalize("NFC", inner.name).casefold() for inner in class_folders(folder)}
+
+
+def _split_folders(folder: Path) -> Located | None:
+    # Some archives repeat the name: train/train/CLASS.
+    inner = [each / each.name if (each / each.name).is_dir() else each for each in class_folders(folder)]
+    train, *held_out = (
+        [each for each in inner if split_of(each) == split and _class_names(each)] for split in SPLIT_WORDS
+    )
+    if not train:
+        if {"train"} < set(map(split_of, inner)) <= set(SPLIT_WORDS):
+            raise UserError(f"{folder}: the training images are not in class folders. Move them to train/CLASS/.")
+        return None
+    candidates = [each for split in held_out for each in split]
+    fitting = [each for each in candidates if _class_names(each) & _class_names(train[0])]
+    # Test images that lie in no class folder, or in a single one such as `unknown`, have no labels.
+    unused = [each for each in inner if not split_of(each) or (each in candidates and len(_class_names(each)) > 1)]
+    if len(train) > 1 or (unused and not fitting):
+        raise UserError(
+            f"{folder}: cannot tell the splits apart among {', '.join(each.name for each in inner)}. Name them train "
+            "and test, with the same class folders in each; or give one folder of classes as path."
+        )
+    return Located("folders", [train[0], *fitting[:1]])
 
 
 def _class_folders(folder: Path) -> Located | None:
     classes = class_folders(folder)
     if len(classes) < 2 or any(_split_folders(inner) for inner in classes):
         return None
+    # color/{cat,dog} beside grey/{cat,dog}, or a copy of the whole inside itself: these are no classes.
+    seen = Counter(name for each in [folder, *classes] for name in _class_names(each))
+    if len(repeated := sorted(name for name, count in seen.items() if count > 1)) > 1:
+        raise UserError(
+            f"{folder}: the folders {', '.join(repeated[:3])} occur in several places, so it is unclear which level "
+            "holds the classes. Give the folder that holds them as path, or name the splits train and test."
+        )
     return Located("folders", [folder])
 
 

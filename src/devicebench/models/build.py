@@ -2,6 +2,8 @@
 
 import inspect
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,23 @@ def seed_everything(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
+@contextmanager
+def _own_settings_kept() -> Iterator[None]:
+    """A training script's global settings would change what a device or a mode means, unrecorded."""
+    cudnn = torch.backends.cudnn
+    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+    flags = cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision(precision)
+        cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = flags
+
+
+@_own_settings_kept()
 def build_model(recipe: Recipe, data: DatasetInfo, seed: int) -> nn.Module:
     """Initial weights are drawn on the CPU, so a seed gives the same ones for every device and mode."""
     shape, classes = (data.channels, data.height, data.width), len(data.classes)

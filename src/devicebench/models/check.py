@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from devicebench.config.experiment import Recipe
 from devicebench.errors import UserError, brief
 from devicebench.models.build import build_model, refuse_batches_of_one
-from devicebench.models.user_file import user_line
+from devicebench.models.user_file import unfollowed_imports, user_line
 from devicebench.prepare.store import Prepared, open_prepared
 from devicebench.records import DatasetInfo, ModelCheck
 from devicebench.stage import is_out_of_memory
@@ -57,6 +57,8 @@ def check_experiment(study: Study, name: str) -> None:
 
 
 def check_model(recipe: Recipe, data: Prepared) -> ModelCheck:
+    if 2 * recipe.augment.crop >= min(data.info.height, data.info.width):
+        raise UserError(f"augment.crop is the padding, not the size, and {recipe.augment.crop} is too much. Try 4.")
     file = Path(recipe.model_file) if recipe.model_file else None
     try:
         with NoCuda():
@@ -72,6 +74,7 @@ def check_model(recipe: Recipe, data: Prepared) -> ModelCheck:
         ) from None
     refuse_batches_of_one(recipe, data.info, found, devices=1)
     if file:
+        found.unfollowed_imports = unfollowed_imports(file)
         found.cuda_problem = stray_tensor(model, images.shape, file)
     return found
 
@@ -85,6 +88,8 @@ def _inspect(
     torch_state, host_state = torch.get_rng_state(), _host_random_state()
     with FlopCounterMode(display=False) as counter:
         outputs = _forward(model.train(), images, data, recipe, file)
+        if not outputs.requires_grad:
+            raise UserError(f"no gradient flows to the output of {recipe.model}. Remove detach() or no_grad from it.")
         forward_flops = counter.get_total_flops()
         nn.functional.cross_entropy(outputs, torch.zeros(len(images), dtype=torch.long)).backward()
     found = ModelCheck(
@@ -102,7 +107,12 @@ def _inspect(
             model(images[:1])
         except ValueError:  # BatchNorm, with one value per channel.
             found.trains_on_one_image = False
-        _forward(model.eval(), images[:1], data, recipe, file)
+        first, again = (_forward(model.eval(), images[:1], data, recipe, file) for _ in range(2))
+    if not torch.allclose(first, again, equal_nan=True):
+        raise UserError(
+            f"{recipe.model} answers at random in evaluation mode, so it has no one accuracy. "
+            "If it calls F.dropout, pass training=self.training."
+        )
     return found
 
 

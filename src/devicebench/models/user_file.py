@@ -14,7 +14,7 @@ import torch
 
 from devicebench.errors import UserError, brief, suggest
 from devicebench.files import digest
-from devicebench.study.code import PACKAGE, import_roots
+from devicebench.study.code import PACKAGE, import_roots, model_sources
 
 NOT_THE_USERS = [
     PACKAGE,
@@ -38,8 +38,20 @@ def user_line(error: BaseException, model_file: Path | None) -> str:
     return ""
 
 
+def unfollowed_imports(file: Path) -> list[str]:
+    """The user's files that importing this one loaded, but that its fingerprint does not cover."""
+    followed = {path.resolve() for path in model_sources(file)}
+    loaded = {Path(name).resolve() for name in _import(file)[1]}
+    ours = [path.resolve() for path in NOT_THE_USERS]
+    return sorted(
+        path.name
+        for path in loaded - followed
+        if "site-packages" not in path.parts and not any(map(path.is_relative_to, ours))
+    )
+
+
 def find_in_file(file: Path, name: str) -> Any:
-    module = _import(file)
+    module, _ = _import(file)
     if not callable(getattr(module, name, None)):
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise UserError(f"{file} has no class or function '{name}'. {suggest(name, defined) if defined else ''}")
@@ -47,7 +59,9 @@ def find_in_file(file: Path, name: str) -> Any:
 
 
 @cache
-def _import(file: Path) -> ModuleType:
+def _import(file: Path) -> tuple[ModuleType, list[str]]:
+    """The module, and the source files that came in with it."""
+    before = set(sys.modules)
     beside, *above = map(str, import_roots(file))
     sys.path[:] = [beside, *sys.path, *above]
     # As a member of a package over its folder, so that `from .layers import ...` works too.
@@ -82,4 +96,5 @@ def _import(file: Path) -> ModuleType:
         raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}. Mend that line.") from None
     except Exception as error:
         raise UserError(f"{file} fails on import{user_line(error, file)}: {brief(error)}. {GUARD}") from None
-    return module
+    specs = [getattr(sys.modules[name], "__spec__", None) for name in set(sys.modules) - before]
+    return module, [each.origin for each in specs if each and each.has_location and each.origin]

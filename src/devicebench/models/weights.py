@@ -84,10 +84,14 @@ def _state_dict(path: Path) -> dict[str, Any]:
         raise UserError(
             f"{path} holds a pickled model or other Python objects ({objects[1]}). Loading those can run any "
             "code, so we do not. If you trust the file, convert it where its classes can be imported:\n"
-            f"torch.save(torch.load({str(path)!r}, map_location='cpu', weights_only=False).state_dict(), 'weights.pt')"
+            f"saved = torch.load({str(path)!r}, map_location='cpu', weights_only=False)\n"
+            "torch.save(saved.state_dict(), 'weights.pt')  # or, for a dictionary, the entry with the weights"
         ) from None
     while isinstance(content, Mapping):
         nested = [key for key in NESTING_KEYS if isinstance(content.get(key), Mapping)]
+        if not nested:  # Under a key of the user's own, if only one entry holds nothing but tensors.
+            nested = [key for key, value in content.items() if _holds_tensors(value)]
+            nested = nested if len(nested) == 1 else []
         if not nested:
             break
         content = content[nested[0]]
@@ -95,6 +99,10 @@ def _state_dict(path: Path) -> dict[str, Any]:
         holds = f"the keys {', '.join(map(str, content))}" if isinstance(content, Mapping) else type(content).__name__
         raise UserError(f"{path} holds {holds}, but no state_dict. Save it with torch.save(model.state_dict(), path).")
     return dict(content)
+
+
+def _holds_tensors(value: object) -> bool:
+    return isinstance(value, Mapping) and bool(value) and all(map(torch.is_tensor, value.values()))
 
 
 def _without_wrappers(found: dict[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from devicebench.config.settings import Dataset
 from devicebench.errors import UserError
 from devicebench.fetch.listing import image_files
-from devicebench.fetch.locate import class_folders
+from devicebench.fetch.locate import class_folders, split_of
 from devicebench.prepare.pixels import GREY_MODES, conform
 from devicebench.prepare.raw import MAX_PIXELS, Chunks, Raw, refuse_oversize
 
@@ -50,7 +50,7 @@ class _Reader:
         refuse_oversize(self.root, self.counts.total() * self.size[0] * self.size[1] * self.channels, options)
         if len(splits) == 1:
             self.raw.notes.append(f"{options.test_fraction:.0%} of each class was held out at random for testing.")
-        elif "test" not in splits[1].name.lower():
+        elif split_of(splits[1]) != "test":
             self.raw.notes.append(f"The folder '{splits[1].name}' is the test split.")
 
     def _key(self, folder: Path) -> str:

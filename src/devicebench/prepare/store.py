@@ -16,6 +16,9 @@ from devicebench.prepare.pixels import conform_chunk
 from devicebench.prepare.raw import CHUNK_BYTES, Chunks, Raw, refuse_oversize
 from devicebench.records import DatasetInfo
 
+DARK = 32
+"""As when 12-bit images are stored in 16 bits."""
+
 
 @dataclass(frozen=True)
 class Split:
@@ -55,7 +58,7 @@ def write_prepared(raw: Raw, folder: Path, options: Dataset) -> None:
     checksum = hashlib.sha256()
     counts = {"train": Counter[int](), "test": Counter[int]()}
     shape: tuple[int, ...] = ()
-    written = 0
+    written = brightest = 0
     # On disk, so that memory does not grow with the dataset.
     with closing(sqlite3.connect("")) as db:
         for name, chunks in [("train", raw.train), ("test", raw.test)]:
@@ -71,7 +74,7 @@ def write_prepared(raw: Raw, folder: Path, options: Dataset) -> None:
                             f"training images are {shape} but test images {images.shape[1:]}. "
                             "Set the dataset's size and channels."
                         )
-                    written += images.size
+                    written, brightest = written + images.size, max(brightest, int(images.max()))
                     refuse_oversize("the prepared dataset", written, options)
                     pixels.write(images.tobytes())
                     numbers.write(labels.astype("<i4").tobytes())
@@ -81,11 +84,14 @@ def write_prepared(raw: Raw, folder: Path, options: Dataset) -> None:
                         checksum.update(b"%b %b %d" % (name.encode(), each, label))
                         counts[name][label] += 1
         (duplicates,) = db.execute("select count(*) from test where image in (select image from train)").fetchone()
+    cautions = [f"The images are almost black: no pixel is above {brightest} of 255."] * (brightest < DARK)
     for name, found in counts.items():
         if not found:
             raise UserError(f"the {name} split has no images. Give each class at least two.")
         if absent := [label for number, label in enumerate(raw.classes) if number not in found]:
-            raw.notes.append(f"The {name} split has no images of: {', '.join(absent)}.")
+            (cautions if name == "train" else raw.notes).append(
+                f"The {name} split has no images of: {', '.join(absent)}."
+            )
     total = counts["train"].total() + counts["test"].total()
     DatasetInfo(
         classes=raw.classes,
@@ -99,6 +105,7 @@ def write_prepared(raw: Raw, folder: Path, options: Dataset) -> None:
         skipped=raw.skipped,
         duplicates=duplicates,
         notes=raw.notes,
+        cautions=cautions,
     ).write(folder / "dataset.json")
 
 

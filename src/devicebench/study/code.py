@@ -60,8 +60,8 @@ def import_roots(model_file: Path) -> list[Path]:
     return list(dict.fromkeys([model_file.parent, top, model_file.parent.parent]))
 
 
-def model_source_digest(model_file: Path) -> str:
-    """Of the file and of the user's files that it imports, directly or not."""
+def model_sources(model_file: Path) -> set[Path]:
+    """The file, and the user's files that it imports, directly or not."""
     if not model_file.is_file():
         raise UserError(f"the model file {model_file} does not exist. Relative paths start at {Path.cwd()}.")
     roots = import_roots(model_file)
@@ -70,8 +70,12 @@ def model_source_digest(model_file: Path) -> str:
         fresh = set(_imported_files(waiting.pop(), roots)) - found
         found |= fresh
         waiting += fresh
+    return found
+
+
+def model_source_digest(model_file: Path) -> str:
     # Git gives Windows other line ends, and that is no other model.
-    return digest(sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in found))
+    return digest(sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in model_sources(model_file)))
 
 
 def _imported_files(file: Path, roots: list[Path]) -> list[Path]:
@@ -79,6 +83,11 @@ def _imported_files(file: Path, roots: list[Path]) -> list[Path]:
         tree = ast.parse(file.read_bytes())
     except (SyntaxError, ValueError):
         return []  # The check stage reports it, with its line.
+    for call in ast.walk(tree):  # Folders that the file itself puts on the path, as far as it spells them out.
+        if isinstance(call, ast.Call) and ast.unparse(call.func) in ("sys.path.append", "sys.path.insert"):
+            words = [part.value for part in ast.walk(call) if isinstance(part, ast.Constant)]
+            names = [word for word in words if isinstance(word, str)]
+            roots += [(base / name).resolve() for name in names for base in (Path.cwd(), file.parent)]
     modules: list[tuple[Path, str]] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

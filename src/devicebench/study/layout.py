@@ -24,6 +24,11 @@ class Layout:
     def frozen(self, key: str) -> Path:
         return self.root / "frozen" / f"study-{key}.json"
 
+    @property
+    def latest(self) -> Path:
+        """The study that last set out to make a report."""
+        return self.root / "frozen" / "latest.json"
+
     def code(self, key: str) -> Path:
         return self.root / "frozen" / f"code-{key}"
 

@@ -5,8 +5,9 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from devicebench.errors import UserError
 from devicebench.study.layout import log_of
-from devicebench.study.model import Study
+from devicebench.study.model import Cell, Study
 
 KEY = "[0-9a-f]" * 12
 # Only what we wrote can match, so a user's own files in the results folder are safe.
@@ -23,14 +24,13 @@ OURS = [
 
 
 def prune(study: Study) -> list[Path]:
-    """Also keeps what the same settings named when they last ran.
-
-    Otherwise `prune` with other --cores, or without --use-singularity, would delete everything.
-    """
-    root = study.results
-    reported = [study.layout.frozen(stamp.name[-12:]) for stamp in study.layout.report.glob(f".study-{KEY}")]
-    earlier = [Study.read(path) for path in reported if path.exists()]
-    named = _named(study).union(*(_named(other) for other in earlier if other.config == study.config))
+    root, named = study.results, _named(study) | _named_by_latest_run(study)
+    cells = set(root.glob(OURS[0]))
+    if cells and not cells & named:
+        raise UserError(
+            f"this study names none of the runs under {root}, so nothing was deleted. Give the study's own "
+            "--configfile, or run it first. To lose them all, delete the folder."
+        )
     repeats = [path for path in root.glob(f"runs/*/*/*/{KEY}/*") if re.fullmatch(r"\d+", path.name)]
     removed = []
     for path in sorted({path for pattern in OURS for path in root.glob(pattern)} | set(repeats)):
@@ -41,6 +41,22 @@ def prune(study: Study) -> list[Path]:
                 for parent in path.relative_to(root).parents[:-1]:
                     (root / parent).rmdir()
     return removed
+
+
+def _named_by_latest_run(study: Study) -> set[Path]:
+    """Or `prune` with other --cores, or without --use-singularity, would delete what the study file still asks for."""
+    if not study.layout.latest.exists():
+        return set()
+    latest = Study.read(study.layout.latest)
+    if any(latest.config.get(key) != study.config.get(key) for key in ("devices", "modes", "seed", "time_limit")):
+        return set()
+
+    def is_unchanged(cell: Cell) -> bool:
+        then, now = latest.experiments[cell.experiment], study.experiments.get(cell.experiment)
+        data = then.settings.dataset
+        return bool(now and now.settings == then.settings and study.datasets[data].key == latest.datasets[data].key)
+
+    return _named(latest.model_copy(update={"cells": [*filter(is_unchanged, latest.cells)], "repeats": study.repeats}))
 
 
 def _named(study: Study) -> set[Path]:

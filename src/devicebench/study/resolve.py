@@ -17,7 +17,7 @@ from devicebench.study.devices import Host, identity, resolve_devices
 from devicebench.study.model import Cell, DatasetSpec, DeviceSpec, ExperimentSpec, ImageSpec, Study
 
 DATA_KEYS = {"size", "channels", "test_fraction", "split_seed", "skip_unreadable"}
-CHECKED_KEYS = ("model", "model_source", "model_args", "weights", "batch_size", "normalize")
+CHECKED_KEYS = ("model", "model_source", "model_args", "weights", "batch_size", "normalize", "augment")
 
 
 def absolute(path: str) -> Path:

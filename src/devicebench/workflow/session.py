@@ -82,6 +82,7 @@ def start(study: Study, workflow: Any) -> None:
     jobs = [job.rule.name for job in workflow.dag.needrun_jobs()]
     if "aggregate" not in jobs:
         return
+    study.write(study.layout.latest)
     # From here on the old report is out of date, and must not outlive an interruption.
     folder = study.layout.report
     for stale in [*folder.glob(".study-*"), *(folder / name for name in (*PAGES, *TABLES, RESULTS_RECORD))]:
