@@ -7,6 +7,7 @@ import shutil
 import ssl
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from devicebench.config.settings import Container
@@ -26,13 +27,15 @@ def obtain_image(study: Study) -> None:
     if not study.image.path.exists():
         with cache_entry(study.image.path.parent) as draft:
             if draft:
-                _build(settings, study.layout.code(study.code).absolute() / "containers", draft, study.cache)
+                definitions = study.layout.code(study.code).absolute() / "containers"
+                # debootstrap cannot work in a folder with a space in its path.
+                parent = "/var/tmp" if " " in str(draft) else draft
+                with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as scratch:
+                    _build(settings, definitions, draft, Path(scratch), study.cache)
     Manifest(entry=str(study.image.path)).write(study.layout.image(study.image.key))
 
 
-def _build(settings: Container, definitions: Path, draft: Path, cache: Path) -> None:
-    scratch = draft / "tmp"
-    scratch.mkdir()
+def _build(settings: Container, definitions: Path, draft: Path, scratch: Path, cache: Path) -> None:
     # The jobs' settings are not for the build, which unpacks more than most /tmp can hold.
     ours = {f"{prefix}_{name}" for prefix in ("APPTAINER", "SINGULARITY") for name in ("BIND", "NV", "USERNS")}
     environment = {name: value for name, value in os.environ.items() if name not in ours}
@@ -56,7 +59,6 @@ def _build(settings: Container, definitions: Path, draft: Path, cache: Path) -> 
         )
     if subprocess.run(command, cwd=definitions, env=environment, check=False).returncode:
         raise UserError(f"Apptainer could not make the image; its messages are above. {advice}")
-    shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _build_options(settings: Container, scratch: Path) -> list[str]:

@@ -5,6 +5,7 @@ import inspect
 import os
 import shlex
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ def load_study(workflow: Any, config: dict[str, Any]) -> Study:
         print(error_text(explain(error)), file=sys.stderr, flush=True)
         # Snakemake puts a traceback around every exception, SystemExit included. Nothing is open yet.
         os._exit(1)
+    # Snakemake's own, whenever it spawns a `run` job.
+    warnings.filterwarnings("ignore", "coroutine 'InputFiles", RuntimeWarning)
     workflow.register_resource("machine", MACHINE)
     return study
 
