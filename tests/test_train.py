@@ -195,7 +195,7 @@ def test_altered_weights_fail_the_parity_check(project):
 def test_a_slowed_loader_changes_the_diagnosis(project, monkeypatch):
     work = project.write(tiny(model="resnet9", batch_size=8), modes=["baseline"]).workload()
     step = work.step(work.model(0), work.batches(0, None), [])
-    assert "forward and backward" in diagnosis(measure_phases(step, work.team, 0.15))
+    assert "forward and backward" in diagnosis(measure_phases(step, work.team, 0.06))
     read = loader.Samples.__getitem__
     monkeypatch.setattr(loader.Samples, "__getitem__", lambda self, draw: time.sleep(0.08) or read(self, draw))
     assert "preparing batches" in diagnosis(measure_phases(step, work.team, 0.5))

@@ -6,7 +6,7 @@ import torch
 from devicebench.devices.runtime import median_seconds
 from devicebench.train.predict import Predictor
 
-SECONDS = 0.2
+SECONDS = 0.1
 
 
 def measure_inference(predictor: Predictor, images: np.ndarray) -> tuple[float, float]:

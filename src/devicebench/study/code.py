@@ -1,6 +1,7 @@
 """Digests of source code, ours and the user's, and the copy of ours that jobs run."""
 
 import ast
+import compileall
 import shutil
 from pathlib import Path
 
@@ -50,6 +51,8 @@ def copy_code(target: Path) -> None:
         for name, path in our_files().items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, draft / name)
+        # Once, or every job would where Python is told not to write bytecode, as many clusters do.
+        compileall.compile_dir(draft / "devicebench", quiet=2)
 
 
 def import_roots(model_file: Path) -> list[Path]:

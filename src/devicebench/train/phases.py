@@ -8,7 +8,7 @@ from devicebench.fast import TrainStep
 from devicebench.train.team import Team
 
 MOST_STEPS = 24
-SECONDS = 0.5
+SECONDS = 0.2
 
 
 def measure_phases(step: TrainStep, team: Team, step_seconds: float) -> dict[str, float]:
