@@ -102,7 +102,8 @@ def test_files_elsewhere_are_bound_and_the_hosts_packages_are_not(image, project
         project.write(experiment, **keys, container={"image": str(image)})
         project.snakemake("--use-singularity", env={"PYTHONPATH": str(tmp_path / "host")})
         summary = pd.read_csv(elsewhere / "out/report/summary.csv")
-        assert (summary.status[0], summary.techniques[0]) == ("ok", "compile")
+        (plan,) = elsewhere.glob("out/runs/**/plan.json")
+        assert (summary.status[0], summary.techniques[0]) == ("ok", "compile"), plan.read_text()
 
         project.write(experiment, **keys, container=CONTAINER | {"torch": "2.13.0"})
         jobs = [job.split()[0] for job in planned_jobs(project.snakemake("-n", "--use-singularity"))]

@@ -1,6 +1,7 @@
 """The functions that rules call: each job's command, inputs and resources."""
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -25,11 +26,13 @@ class Wiring:
         """The command that runs a stage. `arguments` may name wildcards."""
         code = self.study.layout.code(self.study.code).absolute()
         variables = [
-            f"TORCHINDUCTOR_CACHE_DIR={self.study.cache / 'compiler'}",
             # Keep scripts/ off the import path, where it would shadow a user's train.py.
             "PYTHONSAFEPATH=1",
             "PYTHONUNBUFFERED=1",
         ]
+        # torch.compile hands this path to the compiler unquoted. Where that would break, it keeps its own folder.
+        if not re.search(r"""[\s'"\\]""", str(self.study.cache)):
+            variables.append(f"TORCHINDUCTOR_CACHE_DIR={self.study.cache / 'compiler'}")
         if self.study.image and not on_host:
             start = [
                 "env",
