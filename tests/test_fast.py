@@ -95,7 +95,7 @@ def test_baseline_after_warm_up_is_a_plain_loop_exactly(project, optimizer):
         step(batch)
 
     model = work.model(0)
-    plain = type(step.optimizer)(model.parameters(), **work.experiment.optimizer.options)
+    plain = getattr(torch.optim, type(step.optimizer).__name__)(model.parameters(), **work.experiment.optimizer.options)
     for (images, labels), _, _ in step.batches.epoch(0):
         plain.zero_grad()
         torch.nn.functional.cross_entropy(model(images), labels).backward()
@@ -143,11 +143,11 @@ def test_no_tensor_of_the_step_stays_on_the_host(monkeypatch, resident):
 
 def test_rewrites_change_the_work_but_not_the_parameters():
     model = MODELS["cifar-cnn"]((3, 32, 32), 10)
-    fast = rewritten(model, ["pool_first", "pad_channels"])
+    images = torch.rand(2, 3, 32, 32)
+    fast = rewritten(model, ["pool_first", "pad_channels"], images)
     assert {id(each) for each in fast.parameters()} == {id(each) for each in model.parameters()}
     seen = []
     model[1].register_forward_hook(lambda module, inputs, output: seen.append(output.shape[1:]))
-    images = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(fast(images), model(images))
     assert seen == [(8, 14, 14), (6, 28, 28)]
 

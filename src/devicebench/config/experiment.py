@@ -17,6 +17,8 @@ Mode = Annotated[Literal["baseline", "tuned", "mixed"], BeforeValidator(choice(*
 Modes = Annotated[list[Mode], Field(min_length=1), BeforeValidator(words), AfterValidator(distinct)]
 Technique = Annotated[str, BeforeValidator(choice(*TECHNIQUES))]
 
+OPTIMIZER_CLASSES = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
+"""Their names in torch.optim."""
 OPTIMIZER_KEYS = {
     "sgd": {"lr", "weight_decay", "momentum", "nesterov"},
     "adam": {"lr", "weight_decay", "betas", "eps", "amsgrad"},

@@ -1,5 +1,6 @@
 """Faster forms of a forward pass that compute the same values from the very same parameters."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from devicebench.fast import fourier
 
 VECTOR_WIDTH = 8
 RELUS = {nn.ReLU, functional.relu, torch.relu, "relu"}
@@ -42,15 +45,15 @@ class PaddedConv(nn.Module):
         return self.conv._conv_forward(x, weight, bias)
 
 
-def rewritten(model: nn.Module, names: list[str]) -> nn.Module:
-    """The model as traced in its present mode, training or not, with the named rewrites."""
+def rewritten(model: nn.Module, names: list[str], images: torch.Tensor) -> nn.Module:
+    """The model as traced in its present mode, training or not, with the named rewrites for images like these."""
     before = torch.get_rng_state()
     traced = fx.symbolic_trace(model)
     if not torch.equal(before, torch.get_rng_state()):
         torch.set_rng_state(before)
         raise NotRewritable("tracing would freeze random numbers that the model draws")
     for name in names:
-        if not REWRITES[name](traced):
+        if not REWRITES[name](traced, images):
             raise NotRewritable(f"the model has no layers that {name} applies to")
     traced.recompile()
     return traced
@@ -64,12 +67,23 @@ def _operation(traced: fx.GraphModule, node: fx.Node) -> object:
     return node.target if node.op in ("call_function", "call_method") else None
 
 
+def _conv_at(traced: fx.GraphModule, node: fx.Node) -> nn.Conv2d | None:
+    module = traced.get_submodule(str(node.target)) if _operation(traced, node) is nn.Conv2d else None
+    return module if isinstance(module, nn.Conv2d) and module.groups == 1 else None
+
+
+def _replace(traced: fx.GraphModule, node: fx.Node, module: nn.Module) -> None:
+    """For this call alone: the layer that it named may have other callers."""
+    node.target = f"rewritten_{node.name}"
+    traced.add_submodule(node.target, module)
+
+
 def _only_user(node: fx.Node) -> fx.Node | None:
     users = list(node.users)
     return users[0] if len(users) == 1 and users[0].args[:1] == (node,) and len(users[0].all_input_nodes) == 1 else None
 
 
-def _pool_first(traced: fx.GraphModule) -> bool:
+def _pool_first(traced: fx.GraphModule, images: torch.Tensor) -> bool:
     """The largest of rectified values is the rectified largest value."""
     changed = False
     nodes: list[fx.Node] = list(traced.graph.nodes)
@@ -87,31 +101,43 @@ def _pool_first(traced: fx.GraphModule) -> bool:
     return changed
 
 
-def _pad_channels(traced: fx.GraphModule) -> bool:
+def _fourier_conv(traced: fx.GraphModule, images: torch.Tensor) -> bool:
+    """A layer's gain depends on the size of its input, which a pass through a copy of the model shows."""
+    rehearsal = fx.Interpreter(copy.deepcopy(traced), garbage_collect_values=False)
+    with torch.no_grad(), ViewsAsReshapes(), torch.random.fork_rng([images.device] if images.is_cuda else []):
+        rehearsal.run(images)
+    values = dict(zip(traced.graph.nodes, rehearsal.env.values(), strict=True))
+    changed = False
+    for node, output in values.items():
+        if (conv := _conv_at(traced, node)) and output.ndim == 4:
+            transforms = fourier.transforms_for(conv, *values[node.all_input_nodes[0]].shape[2:])
+            if transforms and fourier.pays(conv, transforms):
+                layout = torch.contiguous_format if output.is_contiguous() else torch.channels_last
+                _replace(traced, node, fourier.FourierConv(conv, transforms, layout))
+                changed = True
+    return changed
+
+
+def _pad_channels(traced: fx.GraphModule, images: torch.Tensor) -> bool:
     """Widen what flows from one convolution, through per-channel layers only, into another."""
-
-    def conv_at(node: fx.Node | None) -> nn.Conv2d | None:
-        module = traced.get_submodule(str(node.target)) if node and _operation(traced, node) is nn.Conv2d else None
-        return module if isinstance(module, nn.Conv2d) and module.groups == 1 else None
-
     extra_in: dict[fx.Node, int] = {}
     extra_out: dict[fx.Node, int] = {}
     for node in traced.graph.nodes:
-        if (conv := conv_at(node)) and (extra := -conv.out_channels % VECTOR_WIDTH):
+        if (conv := _conv_at(traced, node)) and (extra := -conv.out_channels % VECTOR_WIDTH):
             reader = _only_user(node)
             while reader and _operation(traced, reader) in PER_CHANNEL:
                 reader = _only_user(reader)
-            if reader and conv_at(reader):
+            if reader and _conv_at(traced, reader):
                 extra_out[node] = extra_in[reader] = extra
     for node in extra_out | extra_in:
-        conv = conv_at(node)
+        conv = _conv_at(traced, node)
         assert conv
-        node.target = f"padded_{node.name}"
-        traced.add_submodule(node.target, PaddedConv(conv, extra_in.get(node, 0), extra_out.get(node, 0)))
+        _replace(traced, node, PaddedConv(conv, extra_in.get(node, 0), extra_out.get(node, 0)))
     return bool(extra_out)
 
 
-REWRITES: dict[str, Callable[[fx.GraphModule], bool]] = {
+REWRITES: dict[str, Callable[[fx.GraphModule, torch.Tensor], bool]] = {
     "pool_first": _pool_first,
+    "fourier_conv": _fourier_conv,
     "pad_channels": _pad_channels,
 }

@@ -11,7 +11,7 @@ from devicebench.errors import suggest
 from devicebench.fast.allocator import keep_memory
 from devicebench.fast.batches import Batch, BatchSource
 from devicebench.fast.graph import Replay, replays
-from devicebench.fast.rewrite import REWRITES, ViewsAsReshapes, rewritten
+from devicebench.fast.rewrite import REWRITES, NotRewritable, ViewsAsReshapes, rewritten
 from devicebench.techniques import TECHNIQUES
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -63,6 +63,8 @@ class TrainStep:
             raise ValueError(f"'{name}' is not a technique. {suggest(name, TECHNIQUES)}")
         if "cuda_graph" in self.techniques and (wrap or "fused_optimizer" not in self.techniques):
             raise ValueError("cuda_graph needs fused_optimizer and a single device")
+        if "fourier_conv" in self.techniques and HALF_TYPES.keys() & self.techniques:
+            raise NotRewritable("fourier_conv needs fp32, as it rounds several times")
         self.batches, self.device = batches, batches.device
         self.model = model.to(self.device)
         self.mark: Callable[[str], None] = lambda phase: None
@@ -114,8 +116,10 @@ class TrainStep:
             torch.backends.cudnn.benchmark = True
         if "channels_last" in self.techniques:
             lay_out(self.model, self.techniques)
-        rewrites = [name for name in REWRITES if name in self.techniques]
-        module = rewritten(self.model, rewrites) if rewrites else self.model
+        module = self.model
+        if rewrites := [name for name in REWRITES if name in self.techniques]:
+            example = [tensor.to(self.device) for tensor in self.batches.examples()[0].tensors]
+            module = rewritten(module, rewrites, self.batches.decode(example, self._layout)[0])
         module = wrap(module) if wrap else module
         return torch.compile(module, dynamic=False) if "compile" in self.techniques else module
 

@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
-from torchvision import transforms
-from torchvision.transforms import functional
 
 from devicebench.config.experiment import Normalize
 from devicebench.fast.batches import BatchSource
 from devicebench.fast.order import Order
 from devicebench.prepare.store import Split
+from devicebench.train.startup import import_transforms
+
+transforms = import_transforms()
+functional = transforms.functional
 
 
 class Samples(Dataset[tuple[torch.Tensor, int]]):

@@ -44,8 +44,8 @@ def _train(study: Study, cell: Cell, repeat: int, folder: Path) -> None:
     device, seed = study.devices[cell.device].settings, study.seed + repeat
     plan = Plan.read(study.layout.plan(cell.folder)) if cell.is_tuned else None
     techniques = plan.techniques if plan else []
-    # Imports are no part of set-up, and the first optimizer or loader would bring these in on the clock.
-    importlib.import_module("torch._dynamo" if plan else "devicebench.train.loader")
+    if device.parallel == "ddp":  # It imports the compiler, and imports are no part of set-up.
+        importlib.import_module("torch._dynamo")
 
     started = time.perf_counter()
     team = Team.join(device, open_device(device, own_rank() or 0))

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import nn
 
-from devicebench.config.experiment import Experiment, Normalize
+from devicebench.config.experiment import OPTIMIZER_CLASSES, Experiment, Normalize
 from devicebench.errors import UserError
 from devicebench.fast import Batches, TrainStep
 from devicebench.fast.batches import BatchSource
@@ -19,10 +19,10 @@ from devicebench.prepare.store import Prepared, open_prepared
 from devicebench.records import ModelCheck
 from devicebench.study.model import Study
 from devicebench.study.resolve import confirm_unchanged
+from devicebench.train.loader import LoaderBatches
 from devicebench.train.predict import Predictor, pixels_for
+from devicebench.train.startup import optimizer_class
 from devicebench.train.team import Team
-
-OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,6 @@ class Workload:
             "ranks": self.team.ranks,
         }
         if techniques is None:
-            from devicebench.train.loader import LoaderBatches  # torchvision is slow to import.
-
             order = Order(len(split.labels), recipe.batch_size, **shared)
             return LoaderBatches(split, order, self.device, recipe.normalize, recipe.workers)
         shared |= (recipe.normalize or Normalize()).model_dump()
@@ -72,7 +70,7 @@ class Workload:
         return TrainStep(
             model,
             batches,
-            OPTIMIZERS[self.experiment.optimizer.name],
+            optimizer_class(OPTIMIZER_CLASSES[self.experiment.optimizer.name]),
             self.experiment.optimizer.options,
             techniques=techniques,
             label_smoothing=self.experiment.label_smoothing,

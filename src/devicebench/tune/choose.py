@@ -1,7 +1,6 @@
 """A cell's plan. Every technique in it was checked against the plain step; those that may lose were timed."""
 
 import gc
-import importlib
 import math
 import time
 from collections.abc import Sequence
@@ -26,10 +25,11 @@ from devicebench.tune.verify import Differs, Verifier
 # In the order of trying. The precision and the graph come before layouts, since they decide which layout wins.
 CANDIDATES = [
     *("keep_memory", "cudnn_autotune", "resident", "fused_optimizer", "bf16", "fp16", "cuda_graph"),
-    *("channels_last", "pool_first", "pad_channels", "compile"),
+    *("channels_last", "pool_first", "fourier_conv", "pad_channels", "compile"),
 ]
-NOT_FOR = {"cpu": {"cudnn_autotune", "cuda_graph", "compile"}, "cuda": {"keep_memory"}}
-"""Unless pinned, these are not even considered. On CPUs, compiling made the reference models slower."""
+NOT_FOR = {"cpu": {"cudnn_autotune", "cuda_graph", "compile"}, "cuda": {"keep_memory", "fourier_conv"}}
+"""Unless pinned, these are not even considered. On CPUs, compiling made the reference models slower.
+cuDNN has Fourier convolutions of its own."""
 NEVER_LOSE = {"keep_memory", "cudnn_autotune", "resident", "fused_optimizer", "pool_first"}
 """Not timed: the first two hold for the whole process, and the others only leave work out."""
 USUALLY_WIN = {"channels_last", "cuda_graph"}
@@ -44,7 +44,6 @@ RESIDENT_SHARE = 1 / 3
 
 def tune(study: Study, cell: Cell) -> None:
     device = study.devices[cell.device].settings
-    importlib.import_module("torch._dynamo")  # As in training, imports are off the clock.
     # Several devices are tuned as one of them, on its share of the batch.
     opened = open_device(device.model_copy(update={"count": 1}))
     work = Workload.of(study, cell.experiment, Team(opened))

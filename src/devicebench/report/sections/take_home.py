@@ -3,11 +3,10 @@
 from typing import Any
 
 from devicebench.aggregate.comparison import Comparison
+from devicebench.config.experiment import OPTIMIZER_CLASSES
 from devicebench.records import Run
 from devicebench.report.blocks import Block, Bullets, Code, Details, Text
 from devicebench.techniques import TECHNIQUES
-
-OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 
 
 def plans(comparison: Comparison) -> list[Block]:
@@ -42,7 +41,7 @@ def lines_for(run: Run) -> str:
             "# Yours: model, labels, and images as uint8 (count, height, width, channels).",
             f"batches = Batches(images, labels, {recipe['batch_size']}{_keywords(source)})",
             f"techniques = {techniques}",
-            f"optimizer, options = torch.optim.{OPTIMIZERS[optimizer]}, {options}",
+            f"optimizer, options = torch.optim.{OPTIMIZER_CLASSES[optimizer]}, {options}",
             f"step = TrainStep(model, batches, optimizer, options, techniques=techniques{smoothing})",
             *[f"rate = learning_rates({rates})"] * scheduled,
             f"for epoch in range({recipe['epochs']}):",
