@@ -79,3 +79,12 @@ def test_the_check_catches_the_ways_in_which_a_graph_goes_wrong(project, monkeyp
     monkeypatch.setattr(step.TrainStep, "__call__", lambda self, batch, lr=None: call(self, batch))
     with pytest.raises(Differs, match="update"):
         verifier.verify(GRAPH)
+
+
+def test_a_model_that_magnifies_rounding_keeps_its_layout_but_not_a_fault(project, monkeypatch):
+    verifier = Verifier(project.write(tiny(model="torchvision:mobilenet_v2"), modes=["baseline"]).workload())
+    verifier.verify(["channels_last"])
+    call = step.TrainStep.__call__
+    monkeypatch.setattr(step.TrainStep, "__call__", lambda self, batch, lr=None: call(self, batch))
+    with pytest.raises(Differs, match="update"):
+        verifier.verify(["channels_last"])

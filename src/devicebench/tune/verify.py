@@ -1,9 +1,12 @@
 """Checking a step with techniques against the plain eager step."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -20,6 +23,13 @@ HALF_LOSS_TOLERANCE = 0.1
 UPDATE_TOLERANCE = 0.25
 """Adam's first updates are the gradients' signs, so rounding alone flips some whole entries.
 A stale batch, a frozen learning rate or a lost gradient gives an error near 1."""
+JITTER = 2**-21
+"""A few units in the last place of fp32."""
+MOST_LOSS_TOLERANCE, MOST_UPDATE_TOLERANCE = 0.02, 0.7
+"""However much a model magnifies rounding."""
+
+Steps = list[tuple[float, list[torch.Tensor]]]
+"""Per step: the loss, and the change of the parameters and of the buffers."""
 
 
 class Differs(Exception):
@@ -51,22 +61,43 @@ class Verifier:
         self._reference = self._steps([])
 
     def verify(self, techniques: Sequence[str]) -> None:
-        half = any(name in HALF_TYPES for name in techniques)
-        for (loss, update), (true_loss, true_update) in zip(self._steps(techniques), self._reference, strict=True):
-            if not math.isclose(loss, true_loss, rel_tol=HALF_LOSS_TOLERANCE if half else LOSS_TOLERANCE, abs_tol=1e-5):
-                raise Differs(f"its loss is {loss:.6g} where the plain step's is {true_loss:.6g}")
+        loss, update = self._errors(self._steps(techniques))
+        if any(name in HALF_TYPES for name in techniques):
+            # 16 bits change small gradients, and loss scaling skips steps: there we ask for finite values.
+            loss_limit, update_limit = HALF_LOSS_TOLERANCE, sys.float_info.max
+        elif loss <= LOSS_TOLERANCE and update <= UPDATE_TOLERANCE:
+            return
+        else:
+            loss_limit, update_limit = self._own_tolerances
+        for what, error, limit in [("loss", loss, loss_limit), ("update", update, update_limit)]:
+            if not error <= limit:
+                raise Differs(f"its {what} is {error:.1%} off the plain step's")
+
+    @cached_property
+    def _own_tolerances(self) -> tuple[float, float]:
+        """Deep untrained networks magnify rounding. The plain step shows by how much, if its weights are jittered."""
+        seconds = self.step_seconds
+        loss, update = self._errors(self._steps([], jitter=JITTER))
+        self.step_seconds = seconds
+        return (
+            min(max(LOSS_TOLERANCE, 3 * loss), MOST_LOSS_TOLERANCE),
+            min(max(UPDATE_TOLERANCE, 3 * update), MOST_UPDATE_TOLERANCE),
+        )
+
+    def _errors(self, steps: Steps) -> tuple[float, float]:
+        """The worst relative error of a loss and of an update. NaN is the worst of all."""
+        losses, updates = [], []
+        for (loss, update), (true_loss, true_update) in zip(steps, self._reference, strict=True):
+            losses.append(abs(loss - true_loss) / max(abs(true_loss), 0.01))
             for ours, true in zip(update, true_update, strict=True):
-                error = float((ours - true).norm() / true.norm().clamp(min=1e-12))
-                # 16 bits change small gradients, and loss scaling skips steps: there we ask for finite values.
-                if not error <= (math.inf if half else UPDATE_TOLERANCE):
-                    raise Differs(f"its update is {error:.0%} off the plain step's")
+                updates.append(float((ours - true).norm() / true.norm().clamp(min=1e-12)))
+        return float(np.max(losses)), float(np.max(updates))
 
     def try_in_training_mode(self, techniques: Sequence[str]) -> None:
         """With dropout on, a model may take paths that `verify` does not. Making a step runs it."""
         self._work.step(self._work.model(seed=0), self._work.batches(0, techniques), techniques)
 
-    def _steps(self, techniques: Sequence[str]) -> list[tuple[float, list[torch.Tensor]]]:
-        """Per step: the loss, and the change of the parameters and of the buffers."""
+    def _steps(self, techniques: Sequence[str], jitter: float = 0.0) -> Steps:
         work = self._work
         model = work.model(seed=0).eval()
         for module in model.modules():
@@ -79,13 +110,18 @@ class Verifier:
             for number, batch in enumerate(step.batches.epoch(0)):
                 if number == len(self._weights):
                     self._weights.append(step.state()["model"])
-                step.restore(step.state() | {"model": self._weights[number]})
+                weights = list(self._weights[number])
+                if jitter:
+                    weights[:parameters] = [
+                        each * (1 + jitter * torch.randn(each.shape)) for each in weights[:parameters]
+                    ]
+                step.restore(step.state() | {"model": weights})
                 seed_everything(number)
                 started = clock(work.device)
                 loss = step(batch, work.experiment.optimizer.lr / 2**number).item()
                 if number == 0:
                     self.step_seconds = (clock(work.device) - started) * self._scale
-                pairs = zip(step.state()["model"], self._weights[number], strict=True)
+                pairs = zip(step.state()["model"], weights, strict=True)
                 changes = [(after.float() - before.float()).flatten() for after, before in pairs]
                 groups = [changes[:parameters], changes[parameters:]]
                 results.append((loss, [torch.cat(group) for group in groups if group]))
