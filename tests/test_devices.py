@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -8,7 +10,8 @@ from devicebench.errors import UserError
 from devicebench.probe.matmul import compare_with_float64
 from devicebench.study.devices import Host
 from devicebench.workflow.cluster import request
-from support import tiny
+from devicebench.workflow.container import set_environment
+from support import tiny, write_folders
 
 
 def host(*models, **others):
@@ -93,3 +96,15 @@ def test_the_probes_check_sees_a_wrong_product():
     assert norm == pytest.approx(true_norm) and error < 1e-6
     product[1200] = 0
     assert compare_with_float64(product, left, right)[2] > 1e-3
+
+
+def test_a_container_is_shown_where_a_datasets_links_lead(project, tmp_path, monkeypatch):
+    write_folders(tmp_path / "store")
+    (project.folder / "photos").mkdir()
+    for folder in (tmp_path / "store").iterdir():
+        (project.folder / "photos" / folder.name).symlink_to(folder)
+    study = project.write(tiny(dataset="photos"), datasets={"photos": "photos"}).study(host(in_container=True))
+    monkeypatch.setattr(os, "environ", {})
+    set_environment(study)
+    (binds,) = [value for name, value in os.environ.items() if name.endswith("_BIND")]
+    assert str(tmp_path / "store" / "owl") in binds.split(",")

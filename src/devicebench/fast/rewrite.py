@@ -105,7 +105,7 @@ def _fourier_conv(traced: fx.GraphModule, images: torch.Tensor) -> bool:
     """A layer's gain depends on the size of its input, which a pass through a copy of the model shows."""
     rehearsal = fx.Interpreter(copy.deepcopy(traced), garbage_collect_values=False)
     with torch.no_grad(), ViewsAsReshapes(), torch.random.fork_rng([images.device] if images.is_cuda else []):
-        rehearsal.run(images)
+        rehearsal.run(images[:2])
     values = dict(zip(traced.graph.nodes, rehearsal.env.values(), strict=True))
     changed = False
     for node, output in values.items():

@@ -50,6 +50,23 @@ def image_files(folder: Path) -> Iterator[str]:
             yield os.fsdecode(path)
 
 
+def link_targets(source: Path) -> set[Path]:
+    """The folders into which a dataset's symbolic links lead."""
+    targets = set()
+    waiting = [source] if source.is_dir() else []
+    while waiting:
+        with os.scandir(waiting.pop()) as entries:
+            for entry in entries:
+                if entry.is_symlink() and (target := Path(entry).resolve()).exists():
+                    folder = target if target.is_dir() else target.parent
+                    if not folder.is_relative_to(source) and folder not in targets:
+                        targets.add(folder)
+                        waiting += [folder] if target.is_dir() else []
+                elif entry.is_dir(follow_symlinks=False):
+                    waiting.append(Path(entry))
+    return {folder for folder in targets if not targets & set(folder.parents)}
+
+
 def content_digest(paths: Iterable[Path], cache: Path) -> str:
     """A digest of files, and of the images in folders: their content and their names below `paths`.
 

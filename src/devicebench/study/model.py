@@ -21,6 +21,8 @@ class DatasetSpec(Record):
     """A digest of the original files."""
     key: str
     """A digest of all that decides the prepared data."""
+    link_targets: tuple[Path, ...] = ()
+    """Where its symbolic links lead, if a container must be shown that."""
 
 
 class ExperimentSpec(Record):

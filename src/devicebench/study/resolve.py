@@ -8,7 +8,7 @@ from devicebench.config import spellings
 from devicebench.config.experiment import Experiment, Recipe
 from devicebench.config.settings import Container, Dataset, Settings
 from devicebench.errors import UserError, suggest
-from devicebench.fetch.listing import content_digest
+from devicebench.fetch.listing import content_digest, link_targets
 from devicebench.fetch.locate import locate
 from devicebench.fetch.sources import SAMPLE, SOURCES
 from devicebench.files import digest, file_digest
@@ -49,6 +49,8 @@ def resolve(settings: Settings, host: Host) -> Study:
         name = settings.dataset_name(typed.dataset) or typed.dataset
         if name not in datasets:
             datasets[name] = _dataset(name, settings.datasets.get(name, Dataset()), cache, code["prepare"])
+            if image and not datasets[name].downloads:
+                datasets[name].link_targets = tuple(sorted(link_targets(datasets[name].source)))
         try:
             experiment = _with_absolute_paths(typed).model_copy(update={"dataset": name})
             recipe = recipe_of(experiment, cache)

@@ -49,7 +49,7 @@ def set_environment(study: Study) -> None:
         folders += [Path(experiment.weights)] if experiment.weights else []
     for made in folders[:2]:
         made.mkdir(parents=True, exist_ok=True)
-    folders += [target for name in study.datasets for target in link_targets(study.datasets[name].source)]
+    folders += [target for dataset in study.datasets.values() for target in dataset.link_targets]
     binds = [os.environ["APPTAINER_BIND"]] if os.environ.get("APPTAINER_BIND") else []
     for folder in sorted(set(folders)):
         # The working directory is bound already, and the image's own top folders must stay its own.
@@ -64,20 +64,3 @@ def set_environment(study: Study) -> None:
         settings["USERNS"] = "1"
     prefix = "APPTAINER" if shutil.which("apptainer") else "SINGULARITY"
     os.environ.update({f"{prefix}_{name}": value for name, value in settings.items()})
-
-
-def link_targets(source: Path) -> set[Path]:
-    """The folders into which a dataset's symbolic links lead."""
-    targets = set()
-    waiting = [source] if source.is_dir() else []
-    while waiting:
-        with os.scandir(waiting.pop()) as entries:
-            for entry in entries:
-                if entry.is_symlink() and (target := Path(entry).resolve()).exists():
-                    folder = target if target.is_dir() else target.parent
-                    if not folder.is_relative_to(source) and folder not in targets:
-                        targets.add(folder)
-                        waiting += [folder] if target.is_dir() else []
-                elif entry.is_dir(follow_symlinks=False):
-                    waiting.append(Path(entry))
-    return {folder for folder in targets if not targets & set(folder.parents)}

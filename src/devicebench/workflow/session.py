@@ -1,6 +1,7 @@
 """One start of Snakemake: loading the study, freezing it, and the first and last words."""
 
 import argparse
+import gc
 import inspect
 import os
 import shlex
@@ -25,6 +26,9 @@ QUICK_STUDY = PIPELINE / "config" / "config.yaml"
 
 def load_study(workflow: Any, config: dict[str, Any]) -> Study:
     """Resolve the study or, in a job that Snakemake spawned, read the frozen one."""
+    # The graph of jobs is a mass of long-lived objects, which the collector would scan again and again.
+    gc.freeze()
+    gc.set_threshold(100_000)
     try:
         study = _resolve(workflow) if workflow.is_main_process else Study.model_validate(config)
         if study.image:
