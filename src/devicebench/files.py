@@ -4,12 +4,21 @@ import hashlib
 import json
 import os
 import shutil
+import sqlite3
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+
+
+@contextmanager
+def scratch_database() -> Iterator[sqlite3.Connection]:
+    """For lists that grow with a dataset. It lives in a temporary file, and keeps 256 KB of it in memory."""
+    with closing(sqlite3.connect("")) as db:
+        db.execute("pragma cache_size = -256")
+        yield db
 
 
 def write_whole(path: Path, content: str | bytes) -> None:

@@ -2,13 +2,12 @@
 
 import hashlib
 import os
-import sqlite3
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from devicebench.files import digest, write_whole
+from devicebench.files import digest, scratch_database, write_whole
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -43,7 +42,7 @@ def unordered_images(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
 
 def image_files(folder: Path) -> Iterator[str]:
     """All images below a folder, sorted. SQLite sorts on disk, so memory does not grow with their number."""
-    with closing(sqlite3.connect("")) as db:
+    with scratch_database() as db:
         db.execute("create table files (path blob)")
         db.executemany("insert into files values (?)", ((os.fsencode(path),) for path in unordered_images(str(folder))))
         for (path,) in db.execute("select path from files order by path"):

@@ -2,9 +2,7 @@
 
 import hashlib
 import math
-import sqlite3
 from collections import Counter
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import numpy as np
 
 from devicebench.config.settings import Dataset
 from devicebench.errors import UserError
+from devicebench.files import scratch_database
 from devicebench.prepare.pixels import conform_chunk
 from devicebench.prepare.raw import CHUNK_BYTES, Chunks, Raw, refuse_oversize
 from devicebench.records import DatasetInfo
@@ -59,8 +58,7 @@ def write_prepared(raw: Raw, folder: Path, options: Dataset) -> None:
     counts = {"train": Counter[int](), "test": Counter[int]()}
     shape: tuple[int, ...] = ()
     written = brightest = 0
-    # On disk, so that memory does not grow with the dataset.
-    with closing(sqlite3.connect("")) as db:
+    with scratch_database() as db:
         for name, chunks in [("train", raw.train), ("test", raw.test)]:
             db.execute(f"create table {name} (image blob)")
             with (
@@ -83,6 +81,7 @@ def write_prepared(raw: Raw, folder: Path, options: Dataset) -> None:
                     for each, label in zip(digests, labels.tolist(), strict=True):
                         checksum.update(b"%b %b %d" % (name.encode(), each, label))
                         counts[name][label] += 1
+        db.execute("create index known on train (image)")
         (duplicates,) = db.execute("select count(*) from test where image in (select image from train)").fetchone()
     cautions = [f"The images are almost black: no pixel is above {brightest} of 255."] * (brightest < DARK)
     for name, found in counts.items():
