@@ -3,8 +3,8 @@ results: results/sprint
 devices: auto
 modes: [tuned]
 repeats: 3
-# resnet9 needs hours on a CPU. This stops it there, with a speed and a projection.
-time_limit: 2m
+# resnet9 needs hours on a CPU. This stops it there, with a speed and a projection; GPUs run to the end.
+cpu_time_limit: 1m
 
 experiments:
   - name: lenet5-sprint

@@ -1,5 +1,5 @@
 # The full study: three workloads from widely copied CPU-versus-GPU tutorials, with their recipes.
-# It downloads MNIST and CIFAR-10. On two cores it takes hours; add `time_limit: 60s` for speeds alone.
+# It downloads MNIST and CIFAR-10. On two cores it takes hours; add `cpu_time_limit: 60s` for speeds alone.
 results: results/tutorials
 devices: auto
 modes: [baseline, tuned]

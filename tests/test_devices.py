@@ -15,14 +15,14 @@ from support import tiny, write_folders
 
 
 def host(*models, **others):
-    return Host(cores=2, gpus=hardware.Gpus(list(models), "580", None if models else "no driver"), **others)
+    return Host(cores=2, gpus=hardware.Gpus(list(models), "580"), **others)
 
 
 def test_auto_without_a_gpu_says_why(project, monkeypatch):
     monkeypatch.setattr(hardware, "physical_cores", lambda: 8)
     study = project.write(devices="auto").study(host())
     assert {name: device.settings.threads for name, device in study.devices.items()} == {"cpu": 2, "cpu-1thread": 1}
-    assert study.notes == ["No GPU was used: no driver."]
+    assert study.notes == ["No GPU was used: no NVIDIA card was found."]
     assert "without CUDA" in project.study(host("A100", torch_has_cuda=False)).notes[0]
 
 
@@ -32,6 +32,11 @@ def test_auto_takes_one_gpu_of_each_model_and_all_together(project):
     assert found == {"cpu": (None, 1), "cuda": (0, 1), "cuda-2": (2, 1), "cuda-x3": (None, 3)}
     assert list(study.cell("tiny/cpu/tuned").evaluations) == ["cpu", "cuda", "cuda-2"]
     assert list(study.cell("tiny/cuda/tuned").evaluations) == ["cuda"]
+
+
+def test_a_limit_for_cpus_leaves_gpus_alone(project):
+    study = project.write(devices="auto", cpu_time_limit="1m", time_limit="1h").study(host("T4"))
+    assert [device.settings.time_limit for device in study.devices.values()] == [60, 3600]
 
 
 def test_auto_on_a_cluster_is_an_error(project):

@@ -29,19 +29,18 @@ def doctor() -> int:
         f"{shutil.disk_usage(existing).free / 1e9:.0f} GB free" if writable else "not writable; set DEVICEBENCH_CACHE"
     )
     bf16 = "with bf16" if hardware.cpu_has_bf16() else "without bf16"
+    cards = [_try(f"cuda:{index}", f"{model}, driver {gpus.driver}") for index, model in enumerate(gpus.models)]
+    cause, fix, is_fault = gpus.why_none
     findings = [
         _try("cpu", f"{hardware.cpu_model()}, {hardware.usable_cores()} usable cores, {bf16}"),
-        *(_try(f"cuda:{index}", f"{model}, driver {gpus.driver}") for index, model in enumerate(gpus.models)),
-        *([] if gpus.models else [(True, f"GPU: none, as {gpus.why_none}")]),
+        *(cards or [(not is_fault, f"GPU: none, as {cause}. {fix}")]),
         (writable, f"cache: {cache}, {room}"),
-        (
-            True,
-            f"containers: {_which('apptainer', 'singularity') or 'no Apptainer, so no --use-singularity'}",
-        ),
+        (True, f"containers: {_which('apptainer', 'singularity') or 'no Apptainer, so no --use-singularity'}"),
         (True, f"scheduler: {_which('sbatch', 'qsub', 'bsub') or 'none found'}"),
     ]
     for fine, text in findings:
         print(f"{'ok  ' if fine else 'FAIL'}  {text}")
+    print(f"This machine {'can' if any(fine for fine, _ in cards) else 'cannot'} train on a GPU.")
     return 0 if all(fine for fine, _ in findings) else 1
 
 

@@ -159,6 +159,8 @@ class Settings(Section):
     repeats: PositiveCount = 3
     seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(spellings.number)] = 0
     time_limit: Seconds | None = None
+    cpu_time_limit: Seconds | None = None
+    """In place of time_limit, for CPU devices."""
     probe: bool = True
     """Measure each device's first call and ceiling."""
     datasets: dict[Name, Dataset] = Field(default_factory=dict)

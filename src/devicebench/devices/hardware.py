@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import pynvml
 
+from devicebench.devices import diagnosis
+
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -95,7 +97,8 @@ class Gpus:
     models: list[str] = field(default_factory=list)
     """In the order in which a job numbers them."""
     driver: str | None = None
-    why_none: str | None = None
+    why_none: diagnosis.Obstacle = diagnosis.NO_CARD
+    """Holds only if there are no models."""
 
 
 @contextmanager
@@ -115,11 +118,11 @@ def visible_gpus() -> Gpus:
             handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
             found = {pynvml.nvmlDeviceGetUUID(handle): pynvml.nvmlDeviceGetName(handle) for handle in handles}
     except pynvml.NVMLError as error:
-        return Gpus(why_none=f"no working NVIDIA driver was found ({error})")
+        return Gpus(why_none=diagnosis.of_driver(error))
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    models = list(found.values()) if mask is None else _masked(found, mask)
-    why_none = f"CUDA_VISIBLE_DEVICES='{mask}' hides every GPU" if found else "the NVIDIA driver sees no GPU"
-    return Gpus(models, driver, None if models else why_none)
+    if mask is None or not found:
+        return Gpus(list(found.values()), driver)
+    return Gpus(_masked(found, mask), driver, diagnosis.of_mask(mask))
 
 
 def _masked(by_uuid: dict[str, str], mask: str) -> list[str]:

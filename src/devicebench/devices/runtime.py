@@ -7,7 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from devicebench.config.settings import Device
-from devicebench.devices import hardware
+from devicebench.devices import diagnosis, hardware
 from devicebench.errors import UserError, brief
 from devicebench.records import Hardware
 
@@ -91,11 +91,13 @@ def open_device(spec: Device, rank: int = 0) -> Opened:
     except RuntimeError as error:
         if "out of memory" in str(error):
             raise
-        raise UserError(
-            f"device '{spec.name}': torch {torch.__version__} cannot run on this GPU with driver {gpus.driver} "
-            f"({brief(error)}). Older cards and drivers need another torch build: `make TORCH=cu126`, or "
-            "container: {torch_build: cu126}."
-        ) from None
+        obstacle = diagnosis.of_build(torch.version.cuda, gpus.driver)
+        with suppress(RuntimeError):
+            obstacle = obstacle or diagnosis.of_kernels(
+                torch.cuda.get_arch_list(), torch.cuda.get_device_capability(device)
+            )
+        cause, fix, _ = obstacle or diagnosis.Obstacle(brief(error), "Check the card with nvidia-smi.")
+        raise UserError(f"device '{spec.name}' cannot be used: {cause}. {fix}") from None
     found.gpus = [torch.cuda.get_device_name(index) for index in indices]
     found.driver = gpus.driver
     return Opened(device, indices, found)
@@ -105,14 +107,10 @@ def _require_gpus(name: str, indices: list[int], gpus: hardware.Gpus) -> None:
     count = torch.cuda.device_count()
     if indices[-1] < count:
         return
-    if torch.version.cuda is None:
-        why = f"torch {torch.__version__} was built without CUDA"
-    else:
-        why = gpus.why_none or f"only {count} can be seen"
-    raise UserError(
-        f"device '{name}' needs {', '.join(f'cuda:{index}' for index in indices)}, but on {platform.node()} "
-        f"{why}. Run where that GPU is present, or remove the device from the study."
-    )
+    obstacle = diagnosis.of_build(torch.version.cuda, gpus.driver) if gpus.models else gpus.why_none
+    cause, fix, _ = obstacle or diagnosis.Obstacle(f"only {count} can be seen", "Change the device's index or count.")
+    wanted = ", ".join(f"cuda:{index}" for index in indices)
+    raise UserError(f"device '{name}' needs {wanted}, but on {platform.node()} {cause}. {fix}")
 
 
 def half_precision(device: torch.device) -> str | None:

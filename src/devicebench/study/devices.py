@@ -58,7 +58,8 @@ def resolve_devices(settings: Settings, host: Host) -> tuple[list[Device], list[
                 f"{device.name} asks for {device.threads} threads, but --cores and the machine allow {threads}."
             )
         cluster = settings.cluster.model_dump(exclude_none=True) | device.cluster.model_dump(exclude_none=True)
-        filled = {"threads": threads, "time_limit": device.time_limit or settings.time_limit}
+        for_kind = settings.cpu_time_limit if device.kind == "cpu" else None
+        filled = {"threads": threads, "time_limit": device.time_limit or for_kind or settings.time_limit}
         devices.append(device.model_copy(update=filled | {"cluster": Cluster(**cluster)}))
     return devices, notes
 
@@ -71,7 +72,7 @@ def _auto(host: Host) -> tuple[list[Device], list[str]]:
         )
     devices, models = [Device(name="cpu")], host.gpus.models
     if not models or not (host.torch_has_cuda):
-        why = "the installed torch was built without CUDA" if models else host.gpus.why_none
+        why = "the installed torch was built without CUDA" if models else host.gpus.why_none.cause
         if min(host.cores, hardware.physical_cores()) > 1:
             devices.append(Device(name="cpu-1thread", threads=1))
         return devices, [f"No GPU was used: {why}."]
