@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import peers
 from devicebench.devices.runtime import clock, open_device
 from devicebench.records import Plan
@@ -26,8 +28,9 @@ def main(frozen: str, recipe_text: str, device_name: str, way: str) -> None:
     work = Workload.of(study, recipe["name"], team)
     started = clock(work.device)
     if way in PEERS:
-        work.data.train.images.max()  # torchvision holds all its images in memory.
-        train = PEERS[way](recipe, work.data.train.images, work.data.train.labels, work.device)
+        # Read whole, as torchvision holds its images. Copying the memory map would count twice in the peak.
+        images = np.fromfile(study.prepared_entry(recipe["dataset"]) / "train.images", np.uint8)
+        train = PEERS[way](recipe, images.reshape(work.data.train.images.shape), work.data.train.labels, work.device)
     else:
         cell = study.cell(f"{recipe['name']}/{device_name}/{way}")
         techniques = Plan.read(study.layout.plan(cell.folder)).techniques if cell.is_tuned else None

@@ -9,7 +9,9 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
@@ -17,11 +19,13 @@ from PIL import Image
 
 from devicebench.config.settings import Dataset
 from devicebench.errors import UserError
+from devicebench.fast import Batches
 from devicebench.fetch.sources import IDX_FILES, SAMPLE
 from devicebench.prepare import folders
 from devicebench.prepare.convert import prepare
 from devicebench.prepare.idx import read_array
 from devicebench.prepare.store import open_prepared
+from devicebench.records import DatasetInfo
 from support import idx_bytes, learnable, write_folders
 
 
@@ -274,3 +278,18 @@ def test_npz_as_people_save_it(prepared, tmp_path, pixels, labels):
 def test_npz_mistakes(prepared, tmp_path, changes, message):
     with pytest.raises(UserError, match=message):
         prepared(save_npz(tmp_path / "d.npz", *learnable(9), **changes))
+
+
+@pytest.mark.filterwarnings("error")
+def test_data_larger_than_memory_opens_and_streams(tmp_path):
+    """The files are sparse, so they take no room."""
+    count = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) // (3 * 224 * 224)
+    shape = {"height": 224, "width": 224, "channels": 3, "train_count": count, "test_count": 1}
+    DatasetInfo(classes=["a", "b"], checksum="", **shape).write(tmp_path / "dataset.json")
+    for name, images in [("train", count), ("test", 1)]:
+        for suffix, size in [("images", 3 * 224 * 224), ("labels", 4)]:
+            with (tmp_path / f"{name}.{suffix}").open("wb") as file:
+                file.truncate(images * size)
+    train = open_prepared(tmp_path).train
+    batches = Batches(train.images, train.labels, 4, resident=False)
+    assert batches.decode(next(batches.epoch(0)).tensors, torch.channels_last)[0].shape == (4, 3, 224, 224)

@@ -1,5 +1,6 @@
 """Batches from uint8 images that live on the device, or are streamed to it."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -75,7 +76,9 @@ class Batches(BatchSource):
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        pixels, classes = torch.as_tensor(images), torch.as_tensor(labels, dtype=torch.long)
+        with warnings.catch_warnings():  # A read-only array will do, as nothing here writes to it.
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            pixels, classes = torch.as_tensor(images), torch.as_tensor(labels, dtype=torch.long)
         pixels = pixels[..., None] if pixels.ndim == 3 else pixels
         if pixels.dtype != torch.uint8 or pixels.ndim != 4 or pixels.shape[3] > 4:
             raise ValueError(

@@ -63,7 +63,7 @@ def check_model(recipe: Recipe, data: Prepared) -> ModelCheck:
     try:
         with NoCuda():
             model = build_model(recipe, data.info, seed=0)
-            images = pixels_for(recipe, data.info, torch.device("cpu"))(torch.from_numpy(data.train.images[:IMAGES]))
+            images = pixels_for(recipe, data.info, torch.device("cpu"))(torch.tensor(data.train.images[:IMAGES]))
             if len(images) == 1:
                 images = images.repeat(IMAGES, 1, 1, 1)
             found = _inspect(model, images, data.info, recipe, file)
@@ -85,7 +85,7 @@ def _inspect(
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise UserError(f"{recipe.model} has no parameters to train. Keep layers in attributes or an nn.ModuleList.")
-    torch_state, host_state = torch.get_rng_state(), _host_random_state()
+    torch_state, host_state = torch.get_rng_state(), _host_random_state(model)
     with FlopCounterMode(display=False) as counter:
         outputs = _forward(model.train(), images, data, recipe, file)
         if not outputs.requires_grad:
@@ -100,7 +100,7 @@ def _inspect(
         has_dropout=not torch.equal(torch_state, torch.get_rng_state()),
         has_batch_norm=any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()),
         has_unused_parameters=any(parameter.grad is None for parameter in trainable),
-        draws_on_host=host_state != _host_random_state(),
+        draws_on_host=host_state != _host_random_state(model),
     )
     with torch.no_grad():
         try:
@@ -116,8 +116,11 @@ def _inspect(
     return found
 
 
-def _host_random_state() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
+def _host_random_state(model: nn.Module) -> bytes:
+    """Of Python's and NumPy's generators: the global ones, and those that the model's modules keep."""
+    kinds = random.Random, np.random.Generator, np.random.RandomState
+    own = [value for module in model.modules() for value in vars(module).values() if isinstance(value, kinds)]
+    return pickle.dumps((random.getstate(), np.random.get_state(), own))
 
 
 def _forward(

@@ -41,8 +41,8 @@ def open_prepared(folder: Path) -> Prepared:
     def split(name: str, count: int) -> Split:
         shape = (count, info.height, info.width, info.channels)
         try:
-            # Copy-on-write, because torch warns about read-only arrays.
-            images = np.memmap(folder / f"{name}.images", np.uint8, "c", shape=shape)
+            # Read-only, as Linux refuses a copy-on-write map that is larger than memory.
+            images = np.memmap(folder / f"{name}.images", np.uint8, "r", shape=shape)
             labels = np.fromfile(folder / f"{name}.labels", "<i4").reshape(count)
         except (ValueError, FileNotFoundError):
             raise UserError(f"the cache entry {folder} is damaged. Delete it and run again.") from None
