@@ -39,16 +39,16 @@ def test_other_kinds_of_convolution_are_left_alone(odd):
 
 
 def test_only_wide_layers_on_small_images_are_rewritten():
-    def chosen(side, width):
+    def chosen(side, width, count=2):
         model = nn.Sequential(nn.Conv2d(3, width, 5), nn.BatchNorm2d(width), nn.Conv2d(width, width, 5, padding=2))
-        fast = rewritten(model, ["fourier_conv"], torch.rand(2, 3, side, side))
+        fast = rewritten(model, ["fourier_conv"], torch.rand(count, 3, side, side))
         assert model[1].num_batches_tracked == 0
         return [module.conv.in_channels for module in fast.modules() if isinstance(module, FourierConv)]
 
     assert chosen(side=16, width=32) == [32]
-    for side, width in [(16, 4), (100, 32)]:
+    for unsuited in [(16, 4), (100, 32), (16, 32, 4096)]:
         with pytest.raises(NotRewritable):
-            chosen(side, width)
+            chosen(*unsuited)
 
 
 @pytest.mark.parametrize("layout", [[], ["channels_last"]])

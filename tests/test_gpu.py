@@ -36,6 +36,12 @@ def test_mixed_precision_in_a_graph(project, half):
     torch.testing.assert_close(losses(work, [*GRAPH, half]), losses(work, GRAPH), rtol=0.05, atol=0)
 
 
+def test_a_compiled_step_in_a_graph(project):
+    work = workload(project)
+    with without_tf32():
+        torch.testing.assert_close(losses(work, [*GRAPH, "compile"]), losses(work, None), rtol=1e-3, atol=0)
+
+
 def test_an_epoch_never_waits_for_the_gpu(project):
     work = workload(project)
     step = work.step(work.model(0), work.batches(0, GRAPH), GRAPH)

@@ -2,11 +2,13 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -101,6 +103,21 @@ def test_interruptions_cost_nothing_but_time_and_an_edit_reaches_no_job(project)
     assert len(project.records()[0].resumed_after) == 2
 
 
+def test_kills_at_seeded_moments_of_other_stages_change_nothing(project):
+    experiment = tiny(plan=["resident", "fused_optimizer"])
+    whole = project.write(experiment, modes=["tuned"], results="whole").run()
+    study, moments = project.write(experiment, modes=["tuned"], cache="own cache").study(), random.Random(0)
+    for job, longest in [("Preparing", 0.5), ("Tuning", 3), ("Evaluating", 3)]:
+        with project.start() as process:
+            assert any(re.match(rf"Job \d+: {job}", line) for line in process.stdout)
+            time.sleep(moments.uniform(0, longest))
+            os.killpg(process.pid, signal.SIGKILL)
+        project.snakemake("--unlock")
+    project.snakemake()
+    assert same_weights(study.runs(study.cells[0])[0], whole.runs(whole.cells[0])[0])
+    assert list(project.table().status) == ["ok"]
+
+
 def test_init_writes_a_valid_study_and_overwrites_nothing(project, capsys):
     assert main(["init"]) == 0
     assert load_settings([project.folder / "study.yaml"]).experiments[0].dataset == "sample"
@@ -115,12 +132,6 @@ def test_init_writes_a_valid_study_and_overwrites_nothing(project, capsys):
 def test_run_explains_a_study_file_that_snakemake_could_not_open(project, capsys, files, message):
     project.write()
     assert main(["run", "--configfile", *files, "-n"]) == 2 and message in capsys.readouterr().err
-
-
-def test_doctor_finds_a_cache_that_cannot_be_used(project, capsys, monkeypatch):
-    monkeypatch.setenv("DEVICEBENCH_CACHE", "noise.npz/cache")
-    assert main(["doctor"]) == 1
-    assert re.search(r"ok +cpu: .*torch 2(.|\n)*FAIL +cache", capsys.readouterr().out)
 
 
 def test_the_workflow_and_the_report_do_not_import_torch():

@@ -229,3 +229,12 @@ def test_the_reports_lines_train_the_cells_model(project, recipe):
     yours = {"model": work.model(0), "images": work.data.train.images, "labels": work.data.train.labels}
     exec(lines_for(project.records()[0]), yours)
     torch.testing.assert_close(yours["model"].state_dict(), torch.load(first_run(study) / "model.pt"), rtol=0, atol=0)
+
+
+def test_a_model_with_view_can_be_called_after_the_reports_lines(project):
+    (project.folder / "net.py").write_text(TUTORIAL_MODEL)
+    project.write(tiny(model="net.py:Net"), modes=["tuned"]).run()
+    work, (run,) = project.workload(), project.records()
+    yours = {"model": work.model(0), "images": work.data.train.images, "labels": work.data.train.labels}
+    exec(lines_for(run), yours)
+    assert "reshape_views" in run.plan.techniques and yours["model"](torch.rand(2, 3, 16, 16)).shape == (2, 3)

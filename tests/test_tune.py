@@ -34,10 +34,31 @@ def test_a_technique_that_fails_is_dropped(project):
     assert "fails on this model" in found.dropped["pool_first"] and "channels_last" in found.techniques
 
 
-@pytest.mark.parametrize("draw", ["random.random()", "torch.rand(1).item()"])
+@pytest.mark.parametrize("draw", ["random.random()", "torch.rand(1).item()", "self.draws.random()"])
 def test_random_numbers_drawn_on_the_host_are_not_frozen(project, draw):
     source = "import random, torch" + TUTORIAL_MODEL.replace("conv1(x)", f"conv1(x * {draw} if self.training else x)")
+    source = source.replace("().__init__()", "().__init__(); self.draws = random.Random(0)")
     assert "freeze" in plan(project, source).dropped["pool_first"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("x = F.max_pool2d", "with torch.no_grad(): x = F.max_pool2d"),
+        ("().__init__()", "().__init__(); self.register_forward_hook(lambda *_: None)"),
+    ],
+)
+def test_what_a_trace_would_lose_rules_rewrites_out(project, old, new):
+    assert (
+        "tracing would lose" in plan(project, "import torch" + TUTORIAL_MODEL.replace(old, new)).dropped["pool_first"]
+    )
+
+
+def test_in_mixed_the_other_techniques_are_checked_as_strictly(project, monkeypatch):
+    monkeypatch.setattr("devicebench.devices.hardware.cpu_has_bf16", lambda: True)
+    by_layout = TUTORIAL_MODEL.replace("x.view(-1, 8 * 5 * 5)", "x.as_strided((x.size(0), 200), (200, 1)) / 100")
+    found = plan(project, by_layout, mode="mixed")
+    assert "bf16" in found.techniques and "the plain step's" in found.dropped["channels_last"]
 
 
 @pytest.mark.parametrize(("ratio", "kept"), [(0.8, True), (1.2, False)])

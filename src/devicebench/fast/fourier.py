@@ -11,11 +11,13 @@ import torch
 from torch import nn
 
 CHUNK = 64
-"""Images transformed together. Layers are judged at this size, so the batch size does not change which are chosen."""
+"""Images transformed together. A layer's gain is judged at this size."""
 MOST_WORK = 0.4
 """Of the direct convolution's multiplications. Thin matrix products run at about half its rate."""
 MOST_BYTES = 32 * 2**20
 """For one chunk's spectra. Beyond it the stages wait for memory."""
+MOST_KEPT_BYTES = 128 * 2**20
+"""For the spectra that all layers together keep for the backward pass."""
 
 
 class Transforms(NamedTuple):
@@ -95,6 +97,10 @@ def pays(conv: nn.Conv2d, transforms: Transforms) -> bool:
     direct = 3 * len(rows_back) * out_width * conv.weight.numel()
     size = len(kernel) * (CHUNK * (inputs + outputs) + inputs * outputs) * conv.weight.element_size()
     return work <= MOST_WORK * direct and size <= MOST_BYTES
+
+
+def kept_bytes(conv: nn.Conv2d, transforms: Transforms, batch_size: int) -> int:
+    return len(transforms.kernel) * conv.in_channels * (batch_size + conv.out_channels) * conv.weight.element_size()
 
 
 def _waves(frequencies: int, period: int, positions: range) -> torch.Tensor:

@@ -45,10 +45,30 @@ class PaddedConv(nn.Module):
         return self.conv._conv_forward(x, weight, bias)
 
 
+class Tracer(fx.Tracer):
+    """A trace would silently leave out `with torch.no_grad()` and `with torch.autocast(...)`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._outside = self._contexts()
+
+    @staticmethod
+    def _contexts() -> list[bool]:
+        return [torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ["cpu", "cuda"])]
+
+    def create_node(self, *arguments: Any, **keywords: Any) -> fx.Node:
+        if self._contexts() != self._outside:
+            raise NotRewritable("tracing would lose the no_grad or autocast in the model's forward")
+        return super().create_node(*arguments, **keywords)
+
+
 def rewritten(model: nn.Module, names: list[str], images: torch.Tensor) -> nn.Module:
     """The model as traced in its present mode, training or not, with the named rewrites for images like these."""
+    backward_hooks = any(module._backward_hooks or module._backward_pre_hooks for module in model.modules())
+    if backward_hooks or model._forward_hooks or model._forward_pre_hooks:
+        raise NotRewritable("tracing would lose the model's hooks")
     before = torch.get_rng_state()
-    traced = fx.symbolic_trace(model)
+    traced = fx.GraphModule(model, Tracer().trace(model))
     if not torch.equal(before, torch.get_rng_state()):
         torch.set_rng_state(before)
         raise NotRewritable("tracing would freeze random numbers that the model draws")
@@ -104,18 +124,20 @@ def _pool_first(traced: fx.GraphModule, images: torch.Tensor) -> bool:
 def _fourier_conv(traced: fx.GraphModule, images: torch.Tensor) -> bool:
     """A layer's gain depends on the size of its input, which a pass through a copy of the model shows."""
     rehearsal = fx.Interpreter(copy.deepcopy(traced), garbage_collect_values=False)
-    with torch.no_grad(), ViewsAsReshapes(), torch.random.fork_rng([images.device] if images.is_cuda else []):
+    with torch.no_grad(), torch.random.fork_rng([images.device] if images.is_cuda else []):
         rehearsal.run(images[:2])
     values = dict(zip(traced.graph.nodes, rehearsal.env.values(), strict=True))
-    changed = False
+    room = fourier.MOST_KEPT_BYTES
     for node, output in values.items():
         if (conv := _conv_at(traced, node)) and output.ndim == 4:
             transforms = fourier.transforms_for(conv, *values[node.all_input_nodes[0]].shape[2:])
-            if transforms and fourier.pays(conv, transforms):
+            if not (transforms and fourier.pays(conv, transforms)):
+                continue
+            if (kept := fourier.kept_bytes(conv, transforms, len(images))) <= room:
                 layout = torch.contiguous_format if output.is_contiguous() else torch.channels_last
                 _replace(traced, node, fourier.FourierConv(conv, transforms, layout))
-                changed = True
-    return changed
+                room -= kept
+    return room < fourier.MOST_KEPT_BYTES
 
 
 def _pad_channels(traced: fx.GraphModule, images: torch.Tensor) -> bool:

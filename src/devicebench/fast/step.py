@@ -119,7 +119,8 @@ class TrainStep:
         module = self.model
         if rewrites := [name for name in REWRITES if name in self.techniques]:
             example = [tensor.to(self.device) for tensor in self.batches.examples()[0].tensors]
-            module = rewritten(module, rewrites, self.batches.decode(example, self._layout)[0])
+            with forward_context(self.techniques, self.device):
+                module = rewritten(module, rewrites, self.batches.decode(example, self._layout)[0])
         module = wrap(module) if wrap else module
         return torch.compile(module, dynamic=False) if "compile" in self.techniques else module
 

@@ -57,6 +57,7 @@ def tune(study: Study, cell: Cell) -> None:
 def choose_plan(work: Workload, device: Device, *, mixed: bool) -> Plan:
     if not work.experiment.epochs:
         return Plan()
+    work.model(seed=0)  # What the model imports is off the clock, as in training.
     started = time.perf_counter()
     plan = Tuner(work, device, mixed).choose()
     plan.tune_seconds = time.perf_counter() - started
@@ -129,7 +130,8 @@ class Tuner:
         self.holder = None
         self._release_memory()
         techniques = self._verified([*self.plan.techniques, name], name)
-        if self.device.kind == "cuda":  # Its memory may run out only beside the resident images.
+        # A GPU's memory may run out only beside the resident images, and the room for spectra at the real batch size.
+        if self.device.kind == "cuda" or name == "fourier_conv":
             self.holder = self._contender(techniques)
         self.plan.techniques = techniques
 
@@ -152,6 +154,8 @@ class Tuner:
     def _verified(self, techniques: list[str], name: str) -> list[str]:
         try:
             self.verifier.verify(techniques)
+            if name not in HALF_TYPES and HALF_TYPES.keys() & techniques:  # 16 bits allow only a loose check.
+                self.verifier.verify([each for each in techniques if each not in HALF_TYPES])
             if name in ("channels_last", "reshape_views", *REWRITES):
                 self.verifier.try_in_training_mode(techniques)
         except RuntimeError as error:

@@ -44,7 +44,7 @@ class Verifier:
 
     def __init__(self, work: Workload) -> None:
         size = work.experiment.batch_size
-        # No technique depends on the size of a batch on the CPU, where large models are slow.
+        # Large models are slow on a CPU, where no technique freezes the size of a batch.
         size = min(size, CPU_BATCH) if work.device.type == "cpu" else size
         split = work.data.train
         count = min(len(split.labels), 2 * size + max(2, size // 2))

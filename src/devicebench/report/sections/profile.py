@@ -63,8 +63,12 @@ def where_time_goes(comparison: Comparison) -> list[Block]:
 
 def _caveat(cell: CellFigures) -> str:
     plan = cell.runs[0].plan
-    compiled = "; the compiler fuses operators within each pass" * bool(plan and "compile" in plan.techniques)
-    return compiled + "; backward includes the exchange of gradients" * (cell.device.count > 1)
+    notes = {
+        "compile": "; the compiler fuses operators within each pass",
+        "fourier_conv": "; its GFLOP/s count direct convolutions, some of which it does with less arithmetic",
+    }
+    own = "".join(note for name, note in notes.items() if plan and name in plan.techniques)
+    return own + "; backward includes the exchange of gradients" * (cell.device.count > 1)
 
 
 def _decoding(comparison: Comparison) -> list[Block]:

@@ -51,6 +51,8 @@ def lines_for(run: Run) -> str:
                 else ["    for batch in batches.epoch(epoch):"]
             ),
             f"        loss = step(batch{', rate(number)' * scheduled})",
+            *["model.to(memory_format=torch.contiguous_format)  # For its view(...), outside the step."]
+            * ("reshape_views" in techniques),
         ]
     )
 
