@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
+from devicebench.config.experiment import MODES
 from devicebench.config.load import read_yaml
 from devicebench.config.spellings import folded
 from devicebench.devices.hardware import visible_gpus
@@ -29,7 +30,7 @@ from harness import freeze, stage
 RESNET9 = {"model": "resnet9", "dataset": "cifar10", "epochs": 10, "optimizer": {"name": "sgd", "lr": 0.01}}
 TUTORIALS = read_yaml(PIPELINE / "config" / "tutorials.yaml")["experiments"]
 RECIPES = {each["model"]: each | {"name": each["model"]} for each in [*TUTORIALS, RESNET9 | {"batch_size": 64}]}
-WAYS = ["plain", "plain + workers", "plain + compile", "expert", "baseline", "tuned", "mixed"]
+WAYS = ["plain", "plain + workers", "plain + compile", "expert", *MODES]
 
 
 def datasets(folder: str, names: set[str]) -> dict:
@@ -57,6 +58,8 @@ def race(study, recipe: dict, entries: list[tuple[str, str]], rounds: int, secon
         )
         if line := process.stdout.readline():
             processes[entry], found[entry] = process, {"setup": json.loads(line), "rates": []}
+        elif entry[1] in MODES:
+            sys.exit(f"error: {entry[1]} failed to start; its messages are above.")
         else:
             print(f"{entry[1]} failed to start, and is left out.")
     for number in range(rounds):
@@ -128,7 +131,7 @@ def main() -> None:
             {
                 "results": folder,
                 "devices": list(dict.fromkeys([options.device, "cpu"])),
-                "modes": WAYS[-3:],
+                "modes": list(MODES),
                 "datasets": datasets(options.data, {recipe["dataset"] for recipe in recipes}),
                 "experiments": recipes,
             }
