@@ -7,14 +7,16 @@ repeats: 3
 cpu_time_limit: 1m
 
 experiments:
+  # Chosen on 8,000 images held out of the training set.
   - name: lenet5-sprint
     model: lenet5
     dataset: mnist
-    epochs: 3
+    epochs: 2
     batch_size: 128
-    optimizer: {name: adamw, lr: 8e-3}
-    schedule: one-cycle
-    label_smoothing: 0.1
+    optimizer: {name: adamw, lr: 1.2e-2, betas: [0.8, 0.99], weight_decay: 0.1}
+    schedule: {name: one-cycle, pct_start: 0.15}
+    label_smoothing: 0.2
+    normalize: {mean: 0.13, std: 0.31}
     target_accuracy: 99%
 
   # This recipe aims at 94% on a GPU, and has not been run to its end.
