@@ -32,6 +32,22 @@ def test_close_cells_cannot_be_told_apart():
     assert "cannot be told apart" in text and "Fastest" not in text
 
 
+def test_a_verdict_that_is_stricter_than_the_interval_shown_says_why():
+    cells = [cell(name, "tuned", times) for name, times in [("a", [1.2, 1.5, 1.9]), ("b", [0.8] * 3), ("c", [2] * 3)]]
+    assert "corrected for comparing every pair" in said(*cells)
+
+
+def test_a_projection_is_labelled_on_the_first_screen():
+    assert "is a projection" in said(cell("a", "tuned", around(2), status="timed"))
+
+
+def test_the_answer_says_when_the_target_was_reached():
+    cells = cell("a", "tuned", around(2)), cell("b", "tuned", [1, 1, 1], [0.9, 0.5, 0.9])
+    assert "a (tuned) reached the target of 80% in 18.1 s" in said(*cells, target=0.8)
+    assert "No cell reached the target of 99.5%" in said(*cells, target=0.995)
+    assert "target" not in said(*cells)
+
+
 def test_a_real_loss_of_accuracy_is_said():
     assert "accuracy is lower" in said(
         cell("a", "tuned", around(2)), cell("a", "mixed", around(1), [0.8, 0.812, 0.819])

@@ -21,6 +21,7 @@ def answer(comparison: Comparison) -> Answer:
     else:
         scored = [cell for cell in comparison.cells if cell.accuracy is not None]
         sentences += [f"Accuracy of {_name(cell)}: {percent(cell.accuracy)}." for cell in scored]
+    sentences += _target(comparison)
     return Answer(comparison.name, _headline(comparison), sentences, _warnings(comparison))
 
 
@@ -39,7 +40,8 @@ def _headline(comparison: Comparison) -> str:
     if comparison.winner:
         return f"Fastest: {_name(best)}."
     single = any(len(cell.runs) < 2 for cell in comparison.leaders)
-    why = "one repeat gives no interval" if single else f"the interval allows a lead of under {MARGIN - 1:.0%}"
+    corrected = ", corrected for comparing every pair," * (len(comparison.timed) > 2)
+    why = "one repeat gives no interval" if single else f"the interval{corrected} allows a lead under {MARGIN - 1:.0%}"
     return f"{series([*map(_name, comparison.leaders)])} cannot be told apart: {why}."
 
 
@@ -92,6 +94,17 @@ def _cheapest(comparison: Comparison, best: CellFigures) -> list[str]:
     return [f"The lowest cost is that of {_name(cheapest)}: {money(costs[cheapest])} a run{projected}."]
 
 
+def _target(comparison: Comparison) -> list[str]:
+    times = {cell: cell.seconds_to_target for cell in comparison.ranking if cell.status == "ok"}
+    if not times or not (target := comparison.ranking[0].experiment.target_accuracy):
+        return []
+    goal = f"the target of {100 * target:g}%"
+    for cell, seconds in times.items():
+        if seconds is not None:
+            return [f"{_name(cell)} reached {goal} in {duration(seconds)}, with set-up."]
+    return [f"No cell reached {goal} in every run."]
+
+
 def _scaling(comparison: Comparison) -> list[str]:
     found = []
     for cell in comparison.timed:
@@ -107,8 +120,8 @@ def _scaling(comparison: Comparison) -> list[str]:
 def _warnings(comparison: Comparison) -> list[str]:
     cells_by_text: dict[str, list[str]] = {}
     for cell in comparison.cells:
-        half = [limit for limit in cell.limits if limit.startswith(("no bf16", "no fp16"))]
-        for text in [*cell.problems, *(f"{FLAG} {doubt}" for doubt in comparison.doubts(cell)), *half]:
+        limits = [limit for limit in cell.limits if limit.startswith(("no bf16", "no fp16", "stopped by"))]
+        for text in [*cell.problems, *(f"{FLAG} {doubt}" for doubt in comparison.doubts(cell)), *limits]:
             cells_by_text.setdefault(text, []).append(_name(cell))
     found = [f"{series(names)}: {text}" for text, names in cells_by_text.items()]
     run = comparison.any_run

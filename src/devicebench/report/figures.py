@@ -98,7 +98,7 @@ def learning_curves(points: pd.DataFrame, along: str, target: float | None) -> F
         if target:
             axes.axhline(target, color="#555", linestyle="--", linewidth=1, label="target")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=along == "epochs"))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
         axes.set(ylabel="test accuracy")
     return figure
 
