@@ -25,6 +25,8 @@ STUDY |= {"experiments": [EXPERIMENT | {"plan": PLAN}]}
 
 
 def outcome(folder: Path) -> tuple[dict, Run]:
+    if not (folder / "results/report/report.html").exists():
+        sys.exit(f"The study ended without a report:\n{(folder / 'log').read_text()}")
     (weights,) = folder.glob("results/runs/**/model.pt")
     return torch.load(weights), Run.read(weights.with_name("run.json"))
 
@@ -62,7 +64,8 @@ def main() -> int:
                     kills += 1
                     print(f"kill {kills} after {moment:.1f} s, in: {job}", flush=True)
                     run(folder, STUDY, "--unlock")
-            run(folder, STUDY)
+            if not finished:
+                run(folder, STUDY)
             weights, record = outcome(folder)
             same = all(torch.equal(weights[key], value) for key, value in expected.items())
             different += not same

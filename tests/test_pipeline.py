@@ -107,7 +107,7 @@ def test_kills_at_seeded_moments_of_other_stages_change_nothing(project):
     experiment = tiny(plan=["resident", "fused_optimizer"])
     whole = project.write(experiment, modes=["tuned"], results="whole").run()
     study, moments = project.write(experiment, modes=["tuned"], cache="own cache").study(), random.Random(0)
-    for job, longest in [("Preparing", 0.5), ("Tuning", 3), ("Evaluating", 3)]:
+    for job, longest in [("Preparing", 0.5), ("Tuning", 1.5), ("Evaluating", 1.5)]:
         with project.start() as process:
             assert any(re.match(rf"Job \d+: {job}", line) for line in process.stdout)
             time.sleep(moments.uniform(0, longest))
@@ -116,6 +116,23 @@ def test_kills_at_seeded_moments_of_other_stages_change_nothing(project):
     project.snakemake()
     assert same_weights(study.runs(study.cells[0])[0], whole.runs(whole.cells[0])[0])
     assert list(project.table().status) == ["ok"]
+
+
+def test_a_job_that_ended_unseen_by_snakemake_is_kept_and_the_study_goes_on(project):
+    study = project.write(modes=["tuned"]).ready()
+    plan = study.layout.plan(study.cells[0].folder)
+    plan.unlink()
+    with project.start() as process:
+        wait_for(plan.with_suffix(".log").exists)
+        process.send_signal(signal.SIGSTOP)
+        try:
+            wait_for(plan.exists)
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+    project.snakemake("--unlock")
+    assert "Tuning tiny" not in project.snakemake()
+    assert list(project.table().status) == ["ok"]
+    project.snakemake("--report", "archive.html")
 
 
 def test_init_writes_a_valid_study_and_overwrites_nothing(project, capsys):

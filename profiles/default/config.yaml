@@ -4,6 +4,10 @@
 cores: 4
 # A cell that fails does not stop the others.
 keep-going: true
+# Outputs are renamed into place, so one that exists is whole, even if Snakemake was killed before it saw that.
+# Redoing such a job would end the run there: Snakemake does not look past the `ancient` inputs that follow.
+ignore-incomplete: true
+# For --report and --dag, which do not heed the line above.
 rerun-incomplete: true
 # Fingerprints in the paths say what is out of date.
 rerun-triggers: [mtime]
