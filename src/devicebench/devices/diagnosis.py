@@ -22,6 +22,7 @@ class Obstacle(NamedTuple):
 
 
 NO_CARD = Obstacle("no NVIDIA card was found", "Run on a machine or a cluster node that has one.", is_fault=False)
+WITHOUT_CUDA = "the installed torch was built without CUDA"
 
 
 def of_driver(error: pynvml.NVMLError) -> Obstacle:
@@ -47,7 +48,7 @@ def of_mask(mask: str) -> Obstacle:
 def of_build(cuda: str | None, driver: str | None) -> Obstacle | None:
     """`cuda` is the version that torch was built for."""
     if cuda is None:
-        return Obstacle("the installed torch was built without CUDA", _other_build("a CUDA build", "cu126"))
+        return Obstacle(WITHOUT_CUDA, _other_build("a CUDA build", "cu126"))
     needed, found = LEAST_DRIVERS.get(int(cuda.partition(".")[0]), 0), int(driver.partition(".")[0]) if driver else None
     if found is None or found >= needed:
         return None

@@ -95,12 +95,12 @@ def _cheapest(comparison: Comparison, best: CellFigures) -> list[str]:
 
 
 def _target(comparison: Comparison) -> list[str]:
-    times = {cell: cell.seconds_to_target for cell in comparison.ranking if cell.status == "ok"}
-    if not times or not (target := comparison.ranking[0].experiment.target_accuracy):
+    finished = [cell for cell in comparison.ranking if cell.status == "ok"]
+    if not finished or not (target := finished[0].experiment.target_accuracy):
         return []
     goal = f"the target of {100 * target:g}%"
-    for cell, seconds in times.items():
-        if seconds is not None:
+    for cell in finished:
+        if (seconds := cell.seconds_to_target) is not None:
             return [f"{_name(cell)} reached {goal} in {duration(seconds)}, with set-up."]
     return [f"No cell reached {goal} in every run."]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from devicebench.config.settings import Cluster, Device, Settings
-from devicebench.devices import hardware
+from devicebench.devices import diagnosis, hardware
 from devicebench.errors import UserError
 
 CLUSTER_THREADS = 4
@@ -72,7 +72,7 @@ def _auto(host: Host) -> tuple[list[Device], list[str]]:
         )
     devices, models = [Device(name="cpu")], host.gpus.models
     if not models or not (host.torch_has_cuda):
-        why = "the installed torch was built without CUDA" if models else host.gpus.why_none.cause
+        why = diagnosis.WITHOUT_CUDA if models else host.gpus.why_none.cause
         if min(host.cores, hardware.physical_cores()) > 1:
             devices.append(Device(name="cpu-1thread", threads=1))
         return devices, [f"No GPU was used: {why}."]

@@ -44,9 +44,8 @@ def _train(study: Study, cell: Cell, repeat: int, folder: Path) -> None:
     device, seed = study.devices[cell.device].settings, study.seed + repeat
     plan = Plan.read(study.layout.plan(cell.folder)) if cell.is_tuned else None
     techniques = plan.techniques if plan else []
-    if (
-        device.parallel == "ddp" or "compile" in techniques
-    ):  # Both import the compiler, and imports are no part of set-up.
+    # Both import the compiler, and imports are no part of set-up.
+    if device.parallel == "ddp" or "compile" in techniques:
         importlib.import_module("torch._dynamo")
 
     started = time.perf_counter()

@@ -76,9 +76,7 @@ class Verifier:
     @cached_property
     def _own_tolerances(self) -> tuple[float, float]:
         """Deep untrained networks magnify rounding. The plain step shows by how much, if its weights are jittered."""
-        seconds = self.step_seconds
         loss, update = self._errors(self._steps([], jitter=JITTER))
-        self.step_seconds = seconds
         return (
             min(max(LOSS_TOLERANCE, 3 * loss), MOST_LOSS_TOLERANCE),
             min(max(UPDATE_TOLERANCE, 3 * update), MOST_UPDATE_TOLERANCE),
@@ -119,7 +117,7 @@ class Verifier:
                 seed_everything(number)
                 started = clock(work.device)
                 loss = step(batch, work.experiment.optimizer.lr / 2**number).item()
-                if number == 0:
+                if number == 0 and not jitter:
                     self.step_seconds = (clock(work.device) - started) * self._scale
                 pairs = zip(step.state()["model"], weights, strict=True)
                 changes = [(after.float() - before.float()).flatten() for after, before in pairs]
