@@ -117,9 +117,10 @@ def test_text_is_no_formula_in_a_spreadsheet():
 
 
 def test_records_of_format_1_still_open():
-    folder = ROOT / "tests" / "format-1"
-    assert Run.read(folder / "run.json").plan == Plan.read(folder / "plan.json")
-    (comparison,) = comparisons(Results.read(folder / "results.json"))
+    folder = ROOT / "tests" / "format-1" / "results"
+    (plan,) = folder.rglob("plan.json")
+    assert Run.read(plan.parent / "0" / "run.json").plan == Plan.read(plan)
+    (comparison,) = comparisons(Results.read(folder / "report" / "results.json"))
     assert [each.status for each in comparison.cells] == ["ok", "ok"] and comparison.speedup(comparison.cells[1])
 
 
