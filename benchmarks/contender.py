@@ -8,11 +8,11 @@ import numpy as np
 
 import peers
 from devicebench.devices.runtime import clock, open_device
+from devicebench.devices.team import Team
 from devicebench.records import Plan
 from devicebench.study.model import Study
 from devicebench.train.loop import run_epoch
-from devicebench.train.team import Team
-from devicebench.train.workload import Workload
+from devicebench.workload.workload import Workload
 
 PEERS = {
     "plain": peers.plain,
@@ -43,7 +43,7 @@ def main(frozen: str, recipe_text: str, device_name: str, way: str) -> None:
             images, seconds = train(float(line)), clock(work.device) - started
         else:
             epoch = run_epoch(step, turn, lambda _: recipe["optimizer"]["lr"], team, float(line), lambda _: None)
-            images, seconds = epoch.images, epoch.seconds
+            images, seconds = epoch.rows, epoch.seconds
         print(json.dumps([images / seconds, team.opened.peak_memory_bytes()]), flush=True)
 
 

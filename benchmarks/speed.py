@@ -35,7 +35,7 @@ WAYS = ["plain", "plain + workers", "plain + compile", "expert", *MODES]
 
 def datasets(folder: str, names: set[str]) -> dict:
     if folder == "sample":
-        sample = str(PACKAGE / "fetch" / "sample")
+        sample = str(PACKAGE / "data" / "sample")
         return {"mnist": {"path": sample}, "cifar10": {"path": sample, "size": 32, "channels": 3}}
     found = {}
     for name in names:
@@ -92,7 +92,7 @@ def benchmark(study, recipe: dict, device: str, ceilings: dict, options: argpars
     found, *later = (race(study, recipe, entries, options.rounds, options.seconds) for _ in range(options.starts))
     for entry, figures in found.items():
         figures["rates"] += [rate for again in later for rate in again[entry]["rates"]]
-    flops = ModelCheck.read(study.check(name)).train_flops_per_image
+    flops = ModelCheck.read(study.check(name)).train_flops_per_item
     rows = []
     for (where, way), figures in found.items():
         plan, rate = plans.get(way, Plan()), np.median(figures["rates"])

@@ -9,8 +9,8 @@ import tempfile
 
 import peers
 from devicebench.config.load import read_yaml
+from devicebench.data.prepared import open_prepared
 from devicebench.devices.runtime import open_device, seconds_of
-from devicebench.prepare.store import open_prepared
 from devicebench.records import Evaluation, Run
 from devicebench.study.code import PIPELINE
 from devicebench.study.layout import RUN_RECORD

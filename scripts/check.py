@@ -3,6 +3,6 @@
 from devicebench.stage import stage
 
 with stage(__doc__, "experiment") as (study, arguments):
-    from devicebench.models.check import check_experiment
+    from devicebench.check.job import check_experiment
 
     check_experiment(study, arguments.experiment)

@@ -3,6 +3,6 @@
 from devicebench.stage import stage
 
 with stage(__doc__) as (study, arguments):
-    from devicebench.workflow.image import obtain_image
+    from devicebench.image.job import obtain_image
 
     obtain_image(study)

@@ -12,7 +12,7 @@ EXPERIMENT = Experiment(model="lenet5", dataset="sample", epochs=10)
 
 def cell(device, mode, times, accuracies=(0.90, 0.91, 0.92), *, gpus=0, setup=0.1, experiment="net", **changes):
     hardware = records.Hardware(host="h", cpu="Test CPU", threads=4, cores=4, gpus=["Test GPU"] * gpus)
-    same = records.Difference(images=100, max_logit_difference=1e-6, changed_predictions=0, tolerance=1e-3)
+    same = records.Difference(images=100, largest=1e-6, changed_predictions=0, tolerance=1e-3)
     data = {"height": 28, "width": 28, "channels": 1, "train_count": 1000, "test_count": 1000, "checksum": "abc"}
     runs, scores = [], []
     for repeat, (seconds, accuracy) in enumerate(zip(times, accuracies, strict=False)):
@@ -30,7 +30,7 @@ def cell(device, mode, times, accuracies=(0.90, 0.91, 0.92), *, gpus=0, setup=0.
             "hardware": hardware.model_copy(),
             "versions": {"torch": "2.14.1"},
             "dataset": records.DatasetInfo(classes=["a", "b"], **data),
-            "model": records.ModelCheck(parameters=10, forward_flops_per_image=1e6, train_flops_per_image=3e6),
+            "model": records.ModelCheck(parameters=10, forward_flops_per_item=1e6, train_flops_per_item=3e6),
             "plan": records.Plan(techniques=["resident"]) if mode != "baseline" else None,
             "setup_seconds": setup,
             "epochs": [records.Epoch(epoch=n, test_accuracy=accuracy * n / 10, **epoch) for n in range(1, 11)],

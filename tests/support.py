@@ -17,18 +17,18 @@ import torch
 from PIL import Image
 
 from devicebench.aggregate.write import aggregate
+from devicebench.check.job import check_experiment
 from devicebench.config.load import load_settings
 from devicebench.devices.runtime import open_device
+from devicebench.devices.team import Team
 from devicebench.evaluate.score import evaluate
-from devicebench.models.check import check_experiment
 from devicebench.prepare.job import prepare_dataset
 from devicebench.records import Run
 from devicebench.study.devices import Host
 from devicebench.study.resolve import resolve
 from devicebench.train.run import train
-from devicebench.train.team import Team
-from devicebench.train.workload import Workload
 from devicebench.tune.choose import tune
+from devicebench.workload.workload import Workload
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,8 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
+from devicebench.data import sources
 from devicebench.errors import UserError
-from devicebench.fetch import download, sources
+from devicebench.fetch import download
 from devicebench.fetch.job import fetch_dataset
 from support import planned_jobs, tiny
 

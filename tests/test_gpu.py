@@ -60,7 +60,7 @@ def test_a_study_keeps_the_graph_and_passes_parity(project):
     summary = project.table()
     assert set(summary.parity) == {"ok"} and (summary.test_accuracy > 0.9).all()
     assert all("cuda_graph" in techniques for techniques in summary.techniques[4:])
-    assert Evaluation.read(study.evaluations(study.cells[0])["cuda"]).scores[0].strict.images == 30
+    assert Evaluation.read(study.evaluations(study.cells[0])["cuda"]).scores[0].strict.rows == 30
 
 
 def test_a_model_that_syncs_trains_without_the_graph(project):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from devicebench.check.job import stray_tensor
 from devicebench.errors import UserError
-from devicebench.models.check import stray_tensor
 from devicebench.models.reference import MODELS
 from devicebench.models.weights import load_weights, plain_weights
 from devicebench.records import ModelCheck
@@ -40,7 +40,7 @@ def test_a_tutorials_class_with_sibling_imports(project):
     (project.folder / "layers.py").write_text("from torch.nn import Dropout")
     found = check(project, "from sizes_of_mine import WIDTH\nfrom .layers import Dropout\n" + TUTORIAL_MODEL)
     assert found.has_dropout and found.has_batch_norm and not found.warnings
-    assert found.forward_flops_per_image == 2 * (14 * 14 * 6 * 27 + 5 * 5 * 8 * 54 + 200 * 3)
+    assert found.forward_flops_per_item == 2 * (14 * 14 * 6 * 27 + 5 * 5 * 8 * 54 + 200 * 3)
 
 
 def test_a_function_gets_its_model_args_and_the_class_count(project):

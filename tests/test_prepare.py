@@ -18,13 +18,13 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
 from devicebench.config.settings import Dataset
+from devicebench.data.prepared import open_prepared
+from devicebench.data.sources import IDX_FILES, SAMPLE
 from devicebench.errors import UserError
 from devicebench.fast import Batches
-from devicebench.fetch.sources import IDX_FILES, SAMPLE
 from devicebench.prepare import folders
 from devicebench.prepare.convert import prepare
 from devicebench.prepare.idx import read_array
-from devicebench.prepare.store import open_prepared
 from devicebench.records import DatasetInfo
 from support import idx_bytes, learnable, write_folders
 

@@ -9,7 +9,7 @@ import pytest
 
 from devicebench.devices.hardware import physical_cores, usable_cores
 from devicebench.errors import UserError
-from devicebench.study.prune import prune
+from devicebench.prune.job import prune
 from support import ROOT, TUTORIAL_MODEL, Project, planned_jobs, tiny, write_folders
 
 A, B = tiny(name="a", modes=["tuned"]), tiny(name="b", model="net.py:Net", dataset="pets")

@@ -17,9 +17,10 @@ from devicebench.records import Evaluation, Run
 from devicebench.report.sections.profile import diagnosis
 from devicebench.report.sections.take_home import lines_for
 from devicebench.stage import explain
-from devicebench.train import journal, loader
+from devicebench.train import journal
 from devicebench.train.phases import measure_phases
 from devicebench.train.run import train
+from devicebench.workload import loader
 from support import TUTORIAL_MODEL, finish, same_weights, tiny, wait_for
 
 DDP = {"name": "two", "count": 2, "threads": 1}
@@ -35,7 +36,7 @@ def test_a_run_learns_and_leaves_its_files(project):
     folder = first_run(study)
     run = Run.read(folder / "run.json")
     assert project.table().test_accuracy[0] == run.epochs[-1].test_accuracy >= 0.9
-    assert [epoch.images for epoch in run.epochs] == [101] * 3
+    assert [epoch.rows for epoch in run.epochs] == [101] * 3
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["epoch-003.pt"]
     assert len(list((first_run(study, 1) / "checkpoints").iterdir())) == 3
     events = EventAccumulator(str(folder / "tensorboard")).Reload()
@@ -55,7 +56,7 @@ def test_repeats_differ_and_each_is_reproducible(project):
 def test_time_limit_gives_a_speed_and_a_projection_but_no_accuracy(project):
     project.write(tiny(epochs=50), devices=["cpu", {"name": "brief", "time_limit": 1e-6}], modes=["tuned"]).run()
     timed = project.table().iloc[1]
-    assert (timed.status, project.records()[0].epochs[0].images) == ("timed", 16)
+    assert (timed.status, project.records()[0].epochs[0].rows) == ("timed", 16)
     assert timed.epoch_seconds == pytest.approx(timed.train_seconds * 101 / 16)
     assert timed.projected_train_seconds == pytest.approx(50 * timed.epoch_seconds)
     assert timed.speedup > 0 and timed.isna().test_accuracy and "projection" in timed.note

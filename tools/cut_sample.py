@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from devicebench.fetch.sources import IDX_FILES, SAMPLE
+from devicebench.data.sources import IDX_FILES, SAMPLE
 from devicebench.prepare.idx import read_array
 
 

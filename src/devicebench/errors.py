@@ -33,6 +33,11 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line[:300]}".removesuffix(": ")
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text
+
+
 def suggest(word: str, valid: Iterable[str]) -> str:
     """A sentence with the nearest valid spelling or, when none is near, all of them."""
     options = {option.lower(): option for option in valid}

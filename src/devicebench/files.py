@@ -21,6 +21,18 @@ def scratch_database() -> Iterator[sqlite3.Connection]:
         yield db
 
 
+def absolute(path: str) -> Path:
+    """`~` is expanded here, since inside a container it would mean the working directory."""
+    return Path(os.path.expandvars(os.path.expanduser(path))).resolve()  # noqa: PTH111 (Path raises on ~nobody)
+
+
+def read_optional(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
 def write_whole(path: Path, content: str | bytes) -> None:
     """A kill or a full disk leaves the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)

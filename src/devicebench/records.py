@@ -1,7 +1,7 @@
 """What stages write and later stages read.
 
 Released records must open in every later release: add fields with defaults, and raise
-FORMAT_VERSION, with a migration in `Stored.read`, for any other change.
+FORMAT_VERSION, with a validator that migrates the older form, for any other change.
 """
 
 import json
@@ -9,23 +9,28 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from devicebench.errors import UserError, brief
 from devicebench.files import write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+def stored_as(name: str, **options: Any) -> Any:
+    """A field that keeps, in files, the name that it had when all tasks were image classification."""
+    return Field(validation_alias=name, serialization_alias=name, **options)
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="strings", protected_namespaces=())
+    model_config = ConfigDict(ser_json_inf_nan="strings", protected_namespaces=(), populate_by_name=True)
 
 
 class Stored(Record):
     format_version: int = FORMAT_VERSION
 
     def write(self, path: Path) -> None:
-        write_whole(path, self.model_dump_json(indent=1) + "\n")
+        write_whole(path, self.model_dump_json(indent=1, by_alias=True) + "\n")
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -45,14 +50,16 @@ class Manifest(Stored):
 
 
 class DatasetInfo(Stored):
-    classes: list[str]
-    height: int
-    width: int
-    channels: int
+    """Of prepared images or, with no classes and no sizes, of what a task file's `data` returns."""
+
+    classes: list[str] = []
+    height: int = 0
+    width: int = 0
+    channels: int = 0
     train_count: int
     test_count: int
     checksum: str
-    """SHA-256 over the prepared images and labels, whatever files they came from."""
+    """SHA-256 over the prepared images and labels, whatever files they came from. For a task file, of the counts."""
     decode_images_per_second: float | None = None
     """How fast one core decodes and resizes the original image files."""
     skipped: int = 0
@@ -73,30 +80,46 @@ class DatasetInfo(Stored):
 
 class ModelCheck(Stored):
     parameters: int
-    forward_flops_per_image: float
-    train_flops_per_image: float
+    forward_flops_per_item: float = stored_as("forward_flops_per_image")
+    """An item is the task's unit of work, such as an image or a token."""
+    train_flops_per_item: float = stored_as("train_flops_per_image")
     ends_in_softmax: bool = False
     has_dropout: bool = False
     has_batch_norm: bool = False
     has_unused_parameters: bool = False
-    trains_on_one_image: bool = True
+    has_convolutions: bool = True
+    trains_on_one_row: bool = stored_as("trains_on_one_image", default=True)
+    fixed_shapes: bool = True
+    """Batches of as many rows hold tensors of the same shapes, and nothing else."""
+    random_in_evaluation: bool = False
+    """As a VAE is. Evaluation is seeded, but kinds of device draw differently."""
+    data_signature: list[float] = []
+    """Sums over a few items, by which a job knows that it has the data that was checked."""
     draws_on_host: bool = False
     """The forward pass uses Python's or NumPy's random numbers, which tracing would freeze."""
     cuda_problem: str | None = None
     unfollowed_imports: list[str] = []
+    notes: list[str] = []
+    """What was guessed or adapted, such as a last layer that was replaced."""
+    cautions: list[str] = []
+    """Further warnings."""
 
     @property
     def warnings(self) -> list[str]:
-        softmax = (
-            "The model ends in softmax, which cross-entropy applies again, so it learns slowly. "
-            "Return the scores from before the softmax."
-        )
-        unfollowed = (
-            f"Editing {', '.join(self.unfollowed_imports)} will not retrain this model, which imports it in a way "
-            "that cannot be followed. Put it beside the model's file, and use a plain import."
-        )
-        found = [self.ends_in_softmax and softmax, self.cuda_problem, self.unfollowed_imports and unfollowed]
-        return [text for text in found if isinstance(text, str)]
+        found = []
+        if self.ends_in_softmax:
+            found.append(
+                "The model ends in softmax, which cross-entropy applies again, so it learns slowly. "
+                "Return the scores from before the softmax."
+            )
+        if self.cuda_problem:
+            found.append(self.cuda_problem)
+        if self.unfollowed_imports:
+            found.append(
+                f"Editing {', '.join(self.unfollowed_imports)} will not retrain this model, which imports it in a way "
+                "that cannot be followed. Put it beside the model's file, and use a plain import."
+            )
+        return found + self.cautions
 
 
 class Plan(Stored):
@@ -138,17 +161,43 @@ class Noise(Record):
     gpu_throttled: bool | None = None
 
 
-class Epoch(Record):
+class Scored(Record):
+    """Quality on the held-out split."""
+
+    test_loss: float | None = None
+    test_accuracy: float | None = None
+    metrics: dict[str, float] = {}
+    """Every metric by name, the loss and the accuracy among them. Empty if training was stopped."""
+
+    def set_metrics(self, metrics: dict[str, float]) -> None:
+        self.metrics, self.test_loss = metrics, metrics["loss"]
+        if 0 <= metrics.get("accuracy", -1) <= 1:  # A task file may give it in percent.
+            self.test_accuracy = metrics["accuracy"]
+
+    @model_validator(mode="after")
+    def _from_format_1(self) -> Self:
+        if not self.metrics:
+            known = {"loss": self.test_loss, "accuracy": self.test_accuracy}
+            self.metrics = {name: value for name, value in known.items() if value is not None}
+        return self
+
+
+class Epoch(Scored):
+    """A pass over the training set or, in a run of `steps`, a stretch of `evaluate_every` steps."""
+
     epoch: int
     """Counts from 1."""
     seconds: float
-    images: int
+    rows: int = stored_as("images")
+    """Taken from the training set."""
+    items: float = 0
+    """The task's units of work in those rows."""
+    share: float = 0
+    """Of a whole epoch. Below 1 if time ran out, or in a last stretch that is short."""
     complete: bool
     train_loss: float
     step_losses: dict[int, float] = {}
     """The training loss at every hundredth step of the run."""
-    test_loss: float | None = None
-    test_accuracy: float | None = None
     noise: Noise = Noise()
 
 
@@ -168,7 +217,11 @@ class Run(Stored):
     dataset: DatasetInfo
     model: ModelCheck
     plan: Plan | None = None
+    unit: str = "images"
+    """What an item is, in the plural."""
     setup_seconds: float
+    planned_epochs: float = 0
+    """The sum of the epochs' shares, if nothing stops the run."""
     epochs: list[Epoch]
     resumed_after: list[int] = []
     """The epochs after which the run was interrupted."""
@@ -176,25 +229,32 @@ class Run(Stored):
     """One step's phases, from an instrumented pass outside the timed epochs."""
     peak_memory_bytes: int | None = None
 
+    @model_validator(mode="after")
+    def _from_format_1(self) -> Self:
+        self.planned_epochs = self.planned_epochs or self.settings["experiment"]["epochs"] or 0
+        for epoch in self.epochs:
+            if not epoch.share:
+                epoch.items, epoch.share = epoch.rows, epoch.rows / self.dataset.train_count
+        return self
+
 
 class Difference(Record):
-    """Two sets of logits for the same images."""
+    """Two sets of a model's outputs for the same held-out rows."""
 
-    images: int
-    max_logit_difference: float
-    changed_predictions: int
+    rows: int = stored_as("images")
+    largest: float = stored_as("max_logit_difference")
+    changed_predictions: int | None = None
+    """None for a task that has no classes."""
     tolerance: float | None = None
     """None where differences are expected and only reported."""
 
     @property
     def failed(self) -> bool:
-        return self.tolerance is not None and not self.max_logit_difference <= self.tolerance
+        return self.tolerance is not None and not self.largest <= self.tolerance
 
 
-class Score(Record):
+class Score(Scored):
     repeat: int
-    test_loss: float | None = None
-    test_accuracy: float | None = None
     confusion: list[tuple[int, int, int]] = []
     """True class, predicted class and count, where the count is not zero."""
     against_trainer: Difference
@@ -210,7 +270,8 @@ class Evaluation(Stored):
     """The device that scored the checkpoints."""
     scores: list[Score]
     latency_seconds: float | None = None
-    inference_images_per_second: float | None = None
+    """For one row."""
+    inference_items_per_second: float | None = stored_as("inference_images_per_second", default=None)
 
 
 class SweepPoint(Record):
@@ -268,10 +329,30 @@ class DeviceResults(Record):
     probe_failure: Failure | None = None
 
 
+class Target(Record):
+    metric: str
+    relation: Literal["<=", ">="]
+    value: float
+
+    def is_met(self, metrics: dict[str, float]) -> bool:
+        if self.metric not in metrics:
+            return False
+        return metrics[self.metric] <= self.value if self.relation == "<=" else metrics[self.metric] >= self.value
+
+
 class ExperimentResults(Record):
     recipe: dict[str, Any]
-    dataset: str
+    dataset: str | None
+    """None for a task file."""
     target_accuracy: float | None = None
+    target: Target | None = None
+    """Whichever way the study wrote it."""
+
+    @model_validator(mode="after")
+    def _accuracy_as_target(self) -> Self:
+        if self.target_accuracy and not self.target:
+            self.target = Target(metric="accuracy", relation=">=", value=self.target_accuracy)
+        return self
 
 
 class Results(Stored):

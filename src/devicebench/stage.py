@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from devicebench.errors import UserError, brief, error_text
+from devicebench.errors import UserError, brief, error_text, is_out_of_memory
 from devicebench.study.model import Study
 
 ARGUMENTS = {
@@ -53,11 +53,6 @@ def explain(error: Exception) -> str:
     if isinstance(error, PermissionError):
         return f"no permission for {error.filename}. Change its permissions, or choose another folder."
     if is_out_of_memory(error):
-        return f"out of memory ({brief(error)}). Lower batch_size or the dataset's size."
+        return f"out of memory ({brief(error)}). Set micro_batches, or lower batch_size."
     traceback.print_exception(error)
     return brief(error)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    text = str(error).lower()
-    return isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text

@@ -1,17 +1,134 @@
-"""The techniques that a plan can name."""
+"""The techniques that a plan can name, in the order of trying."""
 
-TECHNIQUES = {
-    "resident": "the training images live on the device, as uint8",
-    "keep_memory": "the C allocator keeps freed memory instead of faulting it in again every step",
-    "cudnn_autotune": "cuDNN times its algorithms and picks the fastest",
-    "fused_optimizer": "one kernel updates all parameters",
-    "channels_last": "activations and weights are laid out with the channels innermost",
-    "reshape_views": "x.view(...) runs as x.reshape(...), which channels-last needs",
-    "pool_first": "max pooling runs before a ReLU that precedes it, so the ReLU sees fewer values",
-    "fourier_conv": "wide convolutions on small images run as products of spectra, with less arithmetic",
-    "pad_channels": "narrow convolutions are padded with zeros to the vector width",
-    "bf16": "autocast to bfloat16",
-    "fp16": "autocast to float16, with loss scaling",
-    "compile": "torch.compile",
-    "cuda_graph": "the whole step is captured once and replayed",
-}
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Chosen(Enum):
+    ALWAYS = "Wherever it works"
+    """Never timed: it holds for the whole process, or only leaves work out."""
+    UNLESS_SLOWER = "Unless a trial finds it slower"
+    IF_FASTER = "If a trial finds it faster"
+    IN_MIXED = "In `mixed`"
+    AS_HELPER = "If another needs it"
+
+
+class Need(Enum):
+    """Each value says why a technique steps aside where the need is not met."""
+
+    ONE_DEVICE = "it is not used on several devices"
+    FIXED_SHAPES = "it needs batches of one shape, and these vary or hold text"
+    WHOLE_BATCHES = "it is not used with micro_batches"
+    NO_HOST_DRAWS = "it would freeze the random numbers that the model draws in Python"
+    CONVOLUTIONS = "the model has no convolutions"
+
+
+class Change(Enum):
+    PRECISION = auto()
+    BATCHES = auto()
+    """It belongs to the batch source, not to the step."""
+    FORWARD = auto()
+    """The forward pass runs other operators, which may meet paths that only training mode takes."""
+    DROPOUT_MASKS = auto()
+    MEMORY = auto()
+    """It needs more, by an amount that shows only at the real batch size."""
+
+
+@dataclass(frozen=True)
+class Technique:
+    name: str
+    text: str
+    chosen: Chosen
+    kinds: tuple[str, ...] = ("cpu", "cuda")
+    """The kinds of device that it is for."""
+    needs: tuple[Need, ...] = ()
+    changes: tuple[Change, ...] = ()
+    setup_seconds: float = 0.0
+    """What a trial must be able to afford beyond its steps."""
+    remark: str = ""
+    """What a reader of the step's phases must know."""
+
+
+_ROWS = [
+    Technique(
+        "keep_memory",
+        "the C allocator keeps freed memory instead of faulting it in again every step",
+        Chosen.ALWAYS,
+        kinds=("cpu",),
+    ),
+    Technique(
+        "cudnn_autotune",
+        "cuDNN times its algorithms and picks the fastest",
+        Chosen.ALWAYS,
+        kinds=("cuda",),
+        needs=(Need.CONVOLUTIONS, Need.FIXED_SHAPES),
+    ),
+    Technique(
+        "resident",
+        "the training set is read once and kept, on the device where its shapes allow; otherwise it is read ahead",
+        Chosen.ALWAYS,
+        changes=(Change.BATCHES,),
+    ),
+    Technique("fused_optimizer", "one kernel updates all parameters", Chosen.ALWAYS),
+    # The precision and the graph come before layouts, since they decide which layout wins.
+    Technique("bf16", "autocast to bfloat16", Chosen.IN_MIXED, changes=(Change.PRECISION,)),
+    Technique("fp16", "autocast to float16, with loss scaling", Chosen.IN_MIXED, changes=(Change.PRECISION,)),
+    Technique(
+        "cuda_graph",
+        "the whole step is captured once and replayed",
+        Chosen.UNLESS_SLOWER,
+        kinds=("cuda",),
+        needs=(Need.ONE_DEVICE, Need.FIXED_SHAPES, Need.WHOLE_BATCHES, Need.NO_HOST_DRAWS),
+        changes=(Change.DROPOUT_MASKS,),
+    ),
+    Technique(
+        "channels_last",
+        "activations and weights are laid out with the channels innermost",
+        Chosen.UNLESS_SLOWER,
+        needs=(Need.CONVOLUTIONS,),
+        changes=(Change.FORWARD, Change.DROPOUT_MASKS),
+    ),
+    Technique(
+        "reshape_views",
+        "x.view(...) runs as x.reshape(...), which channels-last needs",
+        Chosen.AS_HELPER,
+        changes=(Change.FORWARD,),
+    ),
+    Technique(
+        "pool_first",
+        "max pooling runs before a ReLU that precedes it, so the ReLU sees fewer values",
+        Chosen.ALWAYS,
+        needs=(Need.CONVOLUTIONS, Need.NO_HOST_DRAWS),
+        changes=(Change.FORWARD,),
+    ),
+    Technique(
+        "fourier_conv",
+        "wide convolutions on small images run as products of spectra, with less arithmetic",
+        Chosen.IF_FASTER,
+        kinds=("cpu",),  # cuDNN has its own.
+        needs=(Need.CONVOLUTIONS, Need.FIXED_SHAPES, Need.NO_HOST_DRAWS),
+        changes=(Change.FORWARD, Change.MEMORY),
+        remark="its GFLOP/s count direct convolutions, some of which it does with less arithmetic",
+    ),
+    Technique(
+        "pad_channels",
+        "narrow convolutions are padded with zeros to the vector width",
+        Chosen.IF_FASTER,
+        needs=(Need.CONVOLUTIONS, Need.NO_HOST_DRAWS),
+        changes=(Change.FORWARD,),
+    ),
+    Technique(
+        "compile",
+        "torch.compile",
+        Chosen.IF_FASTER,
+        needs=(Need.ONE_DEVICE, Need.FIXED_SHAPES),
+        changes=(Change.DROPOUT_MASKS,),
+        setup_seconds=90.0,
+        remark="the compiler fuses operators within each pass",
+    ),
+]
+TECHNIQUES = {technique.name: technique for technique in _ROWS}
+
+
+def that_change(change: Change) -> set[str]:
+    return {technique.name for technique in _ROWS if change in technique.changes}

@@ -115,7 +115,7 @@ class CellFigures:
     @property
     def flops(self) -> float | None:
         rate = self.images_per_second
-        return (rate * self.runs[0].model.train_flops_per_image or None) if rate else None
+        return (rate * self.runs[0].model.train_flops_per_item or None) if rate else None
 
     @property
     def ceiling_flops(self) -> float | None:
@@ -167,7 +167,7 @@ class CellFigures:
             return []
         run, found = self.runs[0], []
         if self.status == "timed":
-            part = run.epochs[0].images / run.dataset.train_count
+            part = run.epochs[0].rows / run.dataset.train_count
             scaled = f", its epoch time is scaled from {part:.0%} of an epoch" if part < 1 else ""
             found.append(f"stopped by time_limit: it has no accuracy{scaled}, and its total time is a projection")
         if not self.epoch_times:

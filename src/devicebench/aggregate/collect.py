@@ -29,6 +29,7 @@ def collect(study: Study) -> Results:
                 recipe=spec.recipe,
                 dataset=spec.settings.dataset,
                 target_accuracy=spec.settings.target_accuracy,
+                target=spec.settings.target,
             )
             for name, spec in study.experiments.items()
         },
@@ -47,11 +48,8 @@ def _device(study: Study, name: str) -> DeviceResults:
 
 def _cell(study: Study, cell: Cell) -> CellResults:
     dataset = study.experiments[cell.experiment].settings.dataset
-    before = {
-        "fetch": study.fetched(dataset),
-        "prepare": study.prepared(dataset),
-        "check": study.check(cell.experiment),
-    }
+    before = {"fetch": study.fetched(dataset), "prepare": study.prepared(dataset)} if dataset else {}
+    before["check"] = study.check(cell.experiment)
     found = CellResults(experiment=cell.experiment, device=cell.device, mode=cell.mode, folder=f"runs/{cell.folder}")
     for repeat, folder in enumerate(study.runs(cell)):
         try:

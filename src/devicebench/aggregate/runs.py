@@ -16,7 +16,7 @@ def epoch_seconds(run: Run) -> float | None:
     """The median epoch or, if time ran out in the first, its measured part scaled to the whole."""
     if whole := [epoch.seconds for epoch in run.epochs if epoch.complete]:
         return median(whole)
-    return run.epochs[0].seconds * run.dataset.train_count / run.epochs[0].images if run.epochs else None
+    return run.epochs[0].seconds * run.dataset.train_count / run.epochs[0].rows if run.epochs else None
 
 
 def train_seconds(run: Run) -> float | None:

@@ -20,6 +20,8 @@ HINTS = {
     "lr": "Write it as optimizer: {lr: ...} in an experiment.",
     "learning_rate": "Write it as optimizer: {lr: ...} in an experiment.",
     "momentum": "Write it as optimizer: {name: sgd, momentum: ...} in an experiment.",
+    "warmup": "Write it as schedule: {name: cosine, warmup: ...} in an experiment.",
+    "steps": "It belongs in each experiment.",
     "epochs": "It belongs in each experiment.",
     "batch_size": "It belongs in each experiment.",
     "price": "Write it as price_per_hour in a device.",

@@ -1,14 +1,17 @@
 """The keys of one experiment."""
 
+import re
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator, model_validator
 
 from devicebench.config import spellings
-from devicebench.config.base import Amount, Count, Fraction, Name, PositiveAmount, PositiveCount, Section
+from devicebench.config.base import Count, Fraction, Name, PositiveAmount, PositiveCount, Section
+from devicebench.config.optimizer import Optimizer, Schedule
 from devicebench.config.spellings import choice, distinct, listed, words
 from devicebench.errors import suggest
+from devicebench.records import Target
 from devicebench.techniques import TECHNIQUES
 
 BUILT_IN_MODELS = ("lenet5", "tudui", "cifar-cnn", "resnet9")
@@ -17,78 +20,11 @@ Mode = Annotated[Literal["baseline", "tuned", "mixed"], BeforeValidator(choice(*
 Modes = Annotated[list[Mode], Field(min_length=1), BeforeValidator(words), AfterValidator(distinct)]
 Technique = Annotated[str, BeforeValidator(choice(*TECHNIQUES))]
 
-OPTIMIZER_CLASSES = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
-"""Their names in torch.optim."""
-OPTIMIZER_KEYS = {
-    "sgd": {"lr", "weight_decay", "momentum", "nesterov"},
-    "adam": {"lr", "weight_decay", "betas", "eps", "amsgrad"},
-    "adamw": {"lr", "weight_decay", "betas", "eps", "amsgrad"},
-}
-SCHEDULE_KEYS = {
-    "constant": set(),
-    "cosine": {"eta_min"},
-    "one-cycle": {"pct_start", "div_factor", "final_div_factor"},
-    "step": {"step_size", "gamma"},
-}
-
-
-class Named(Section):
-    """A choice by name, with PyTorch's arguments for it. Those left out keep PyTorch's defaults."""
-
-    name: str
-
-    @classmethod
-    def expand(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"name"}, exclude_none=True)
-
-    def refuse_others(self, keys: set[str]) -> None:
-        if foreign := sorted(set(self.options) - keys):
-            takes = ", ".join(sorted(keys)) or "no arguments"
-            raise ValueError(f"{self.name} has no '{foreign[0]}'; it takes {takes}. Remove it or change name.")
-
-
-class Optimizer(Named):
-    name: Annotated[Literal["sgd", "adam", "adamw"], BeforeValidator(choice(*OPTIMIZER_KEYS))] = "adam"
-    lr: PositiveAmount = 1e-3
-    weight_decay: Amount | None = None
-    momentum: Fraction | None = None
-    nesterov: bool | None = None
-    betas: tuple[Fraction, Fraction] | None = None
-    eps: PositiveAmount | None = None
-    amsgrad: bool | None = None
-
-    @model_validator(mode="after")
-    def _fits(self) -> Self:
-        self.refuse_others(OPTIMIZER_KEYS[self.name])
-        if self.nesterov and not self.momentum:
-            raise ValueError("nesterov needs momentum. Add momentum: 0.9.")
-        return self
-
-
-class Schedule(Named):
-    name: Annotated[Literal["constant", "cosine", "one-cycle", "step"], BeforeValidator(choice(*SCHEDULE_KEYS))] = (
-        "constant"
-    )
-    eta_min: Amount | None = None
-    pct_start: Annotated[float, Field(gt=0, lt=1)] | None = None
-    div_factor: PositiveAmount | None = None
-    final_div_factor: PositiveAmount | None = None
-    step_size: PositiveCount | None = None
-    """Epochs between decays. By default a third of the run."""
-    gamma: PositiveAmount | None = None
-
-    @classmethod
-    def expand(cls, value: Any) -> Any:
-        return {} if spellings.folded(value) == "none" else super().expand(value)
-
-    @model_validator(mode="after")
-    def _fits(self) -> Self:
-        self.refuse_others(SCHEDULE_KEYS[self.name])
-        return self
+DEFAULT_EPOCHS = 10
+CLASSIFIER_KEYS = ("model", "dataset", "model_args", "pretrained", "freeze", "label_smoothing", "normalize", "augment")
+TASK_KEYS = ("args", "files")
+RESERVED_ARGS = ("model", "batch", "items", "train")
+"""What devicebench itself passes to a task's functions."""
 
 
 class Normalize(Section):
@@ -114,24 +50,52 @@ def _is_switch(value: Any, key: str) -> bool:
     return isinstance(value, dict) and isinstance(value.get(key), bool)
 
 
+def _target(value: Any) -> Any:
+    if isinstance(value, dict | Target):
+        return value
+    found = re.fullmatch(r"([^<>=]+?)\s*([<>]=)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(%?)", str(value).strip())
+    if not found:
+        raise ValueError(f"'{value}' is not a target. Write it as loss <= 2.0 or accuracy >= 90%.")
+    metric, relation, amount, percent = found.groups()
+    return {"metric": metric, "relation": relation, "value": float(amount) / (100 if percent else 1)}
+
+
 class Recipe(Section):
     """All that decides what is learned, but for the data and the seed."""
 
-    model: str
-    """A built-in model, torchvision:NAME or file.py:Name."""
+    model: str | None = None
+    """A built-in model, torchvision:NAME, timm:NAME or file.py:Name."""
     model_args: dict[str, JsonValue] = Field(default_factory=dict)
+    pretrained: bool = False
+    """Start a model of torchvision or timm from its published weights."""
+    freeze: Annotated[Literal["backbone"], BeforeValidator(choice("backbone"))] | None = None
+    """Train the last layer alone."""
+    task: str | None = None
+    """A file of plain PyTorch, in place of model and dataset."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """For the task's functions."""
+    files: Annotated[list[str], BeforeValidator(listed)] = []
+    """The files and folders that the task reads."""
     weights: str | None = None
     """A checkpoint to start from."""
-    epochs: Count = 10
+    epochs: Count | None = None
+    """By default 10, unless steps is set."""
+    steps: PositiveCount | None = None
+    evaluate_every: PositiveCount | None = None
+    """Steps that count as an epoch. By default a tenth of steps."""
     batch_size: PositiveCount = 128
     """Always the global batch."""
+    micro_batches: PositiveCount = 1
+    """Parts that each batch is split into, to save memory."""
+    grad_clip: PositiveAmount | None = None
+    """The largest norm of all gradients together."""
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     label_smoothing: Fraction = 0.0
     normalize: Normalize | None = None
     augment: Augment = Augment()
 
-    @field_validator("model_args")
+    @field_validator("model_args", "args")
     @classmethod
     def _words_for_values(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
         """To YAML 1.2 these are text, which a constructor would take as true."""
@@ -143,29 +107,55 @@ class Recipe(Section):
     def _model_form(cls, text: str) -> str:
         text = text.strip()
         source, _, name = text.rpartition(":")
-        if source.lower() == "torchvision" and name.strip():
-            return f"torchvision:{name.strip().lower()}"
+        if source.lower() in ("torchvision", "timm") and name.strip():
+            return f"{source.lower()}:{name.strip().lower()}"
         if source.endswith(".py") and name.strip().isidentifier():
             return f"{source}:{name.strip()}"
         if built_in := spellings.known_spelling(text, BUILT_IN_MODELS):
             return built_in
         if text.endswith(".py"):
-            raise ValueError(f"name the class or function too, as in '{text}:Net'.")
+            raise ValueError(
+                f"name the class or function too, as in '{text}:Net'. For a task file, write task: {text}."
+            )
         raise ValueError(
             f"'{text}' is not a built-in model. {suggest(text, BUILT_IN_MODELS)} "
-            "Other models are written torchvision:NAME or file.py:Name."
+            "Other models are written torchvision:NAME, timm:NAME or file.py:Name."
         )
 
+    @field_validator("task")
+    @classmethod
+    def _task_form(cls, text: str) -> str:
+        if not text.strip().endswith(".py"):
+            raise ValueError(f"'{text}' is not a Python file. Name the file that defines data, model and loss.")
+        return text.strip()
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.steps and self.epochs is not None:
+            raise ValueError("steps and epochs both say how long to train. Remove one.")
+        if self.evaluate_every and not self.steps:
+            raise ValueError("evaluate_every goes with steps. A run of epochs is scored after each of them.")
+        if self.micro_batches > self.batch_size:
+            raise ValueError(f"a batch of {self.batch_size} has no {self.micro_batches} parts. Lower micro_batches.")
+        return self
+
     @property
-    def model_file(self) -> str | None:
-        source = self.model.rpartition(":")[0]
-        return source if source.endswith(".py") else None
+    def source_file(self) -> str | None:
+        """The user's Python file: the task, or the one that holds the model."""
+        source = (self.model or "").rpartition(":")[0]
+        return source if source.endswith(".py") else self.task
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.steps or self.epochs)
 
 
 class Experiment(Recipe):
     name: Name = "unnamed"
-    """By default the model's name and the dataset's."""
-    dataset: str
+    """By default the task's name, or the model's and the dataset's."""
+    dataset: str | None = None
+    target: Annotated[Target, BeforeValidator(_target)] | None = None
+    """Any metric with <= or >=, as in loss <= 2.0."""
     target_accuracy: Annotated[float, Field(gt=0, le=1), BeforeValidator(spellings.share)] | None = None
     devices: Annotated[list[str], Field(min_length=1), BeforeValidator(words)] | None = None
     """A subset of the study's devices."""
@@ -182,12 +172,37 @@ class Experiment(Recipe):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
-        if isinstance(value, dict) and "name" not in value and {"model", "dataset"} <= set(value):
-            source, _, model = str(value["model"]).rpartition(":")
-            stem = PurePath(source).stem if source.endswith(".py") else ""
-            parts = [stem if stem.lower() != model.lower() else "", model, str(value["dataset"])]
-            return {**value, "name": spellings.path_safe("-".join(filter(None, parts)).lower())}
-        return value
+        if not isinstance(value, dict):
+            return value
+        defaults: dict[str, Any] = {"name": spellings.path_safe(_default_name(value).lower())}
+        if "steps" not in value:
+            defaults["epochs"] = DEFAULT_EPOCHS
+        return defaults | value
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        given = self.model_dump(exclude_defaults=True)
+        if self.task:
+            if foreign := [key for key in CLASSIFIER_KEYS if key in given]:
+                raise ValueError(f"{foreign[0]} is for image classifiers. With task, the file decides that: remove it.")
+        elif missing := [key for key in ("model", "dataset") if key not in given]:
+            raise ValueError(f"{missing[0]}: this is required. Add it, or name a task in place of model and dataset.")
+        elif foreign := [key for key in TASK_KEYS if key in given]:
+            raise ValueError(f"{foreign[0]} goes with task. A model's constructor takes model_args.")
+        if reserved := [name for name in RESERVED_ARGS if name in self.args]:
+            raise ValueError(f"args: devicebench passes '{reserved[0]}' to the task's functions itself. Rename yours.")
+        if self.target and self.target_accuracy:
+            raise ValueError("target and target_accuracy both set the target. Remove one.")
+        return self
+
+
+def _default_name(keys: dict[str, Any]) -> str:
+    if "task" in keys:
+        return PurePath(str(keys["task"])).stem
+    source, _, model = str(keys.get("model", "")).rpartition(":")
+    stem = PurePath(source).stem if source.endswith(".py") else ""
+    parts = [stem if stem.lower() != model.lower() else "", model, str(keys.get("dataset", ""))]
+    return "-".join(filter(None, parts))
 
 
 Experiments = Annotated[list[Experiment], Field(min_length=1), BeforeValidator(listed)]

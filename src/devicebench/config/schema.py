@@ -11,7 +11,7 @@ SHORTHANDS = {
     "Settings": ["devices", "time_limit", "cpu_time_limit"],
     "Device": ["time_limit"],
     "Dataset": ["timeout", "test_fraction"],
-    "Experiment": ["optimizer", "schedule", "target_accuracy", "tune_budget"],
+    "Experiment": ["optimizer", "schedule", "target", "target_accuracy", "tune_budget"],
 }
 
 

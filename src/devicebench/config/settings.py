@@ -203,7 +203,7 @@ class Settings(Section):
                     f"datasets.{name}: give it a path, or use a built-in name. {suggest(name, BUILT_IN_DATASETS)}"
                 )
         for position, experiment in enumerate(self.experiments):
-            if self.dataset_name(experiment.dataset) is None:
+            if experiment.dataset and self.dataset_name(experiment.dataset) is None:
                 raise ValueError(
                     f"experiments[{position}].dataset: '{experiment.dataset}' is not a dataset. "
                     f"{suggest(experiment.dataset, [*self.datasets, *BUILT_IN_DATASETS])} "

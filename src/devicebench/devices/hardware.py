@@ -12,16 +12,10 @@ import psutil
 import pynvml
 
 from devicebench.devices import diagnosis
+from devicebench.files import read_optional
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
-
-
-def read_optional(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
 
 
 def cgroup_folders(controller: str) -> list[Path]:

@@ -6,7 +6,8 @@ from contextlib import suppress
 import psutil
 import pynvml
 
-from devicebench.devices.hardware import allowed_cpus, cgroup_folders, nvml, read_optional
+from devicebench.devices.hardware import allowed_cpus, cgroup_folders, nvml
+from devicebench.files import read_optional
 from devicebench.records import Noise
 
 # NVML's reasons for a lowered clock that are not normal under load: hardware slowdown,

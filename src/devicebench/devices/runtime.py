@@ -17,6 +17,7 @@ import torch
 from devicebench.config.settings import Device
 from devicebench.devices import diagnosis, hardware
 from devicebench.errors import UserError, brief
+from devicebench.files import read_optional
 from devicebench.records import Hardware
 
 CPU = torch.device("cpu")
@@ -65,7 +66,7 @@ class Opened:
         """Of this process: on its GPU or, for a CPU, resident."""
         if self.gpu_indices:
             return torch.cuda.max_memory_reserved(self.device)
-        for line in hardware.read_optional(Path("/proc/self/status")).splitlines():
+        for line in read_optional(Path("/proc/self/status")).splitlines():
             if line.startswith("VmHWM:"):
                 return int(line.split()[1]) * 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

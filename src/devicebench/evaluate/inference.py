@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from devicebench.devices.runtime import median_seconds
-from devicebench.train.predict import Predictor
+from devicebench.workload.predict import Predictor
 
 SECONDS = 0.1
 

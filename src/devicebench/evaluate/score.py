@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from devicebench.devices.runtime import open_device, without_tf32
+from devicebench.devices.team import Team
 from devicebench.errors import UserError
 from devicebench.evaluate.inference import measure_inference
 from devicebench.fast.step import lay_out
@@ -15,9 +16,8 @@ from devicebench.models.weights import load_weights
 from devicebench.records import Difference, Evaluation, Run, Score
 from devicebench.study.layout import RUN_RECORD, WEIGHTS, WITNESS
 from devicebench.study.model import Cell, Study
-from devicebench.train.predict import Predictor, loss_and_accuracy, spread_over
-from devicebench.train.team import Team
-from devicebench.train.workload import Workload
+from devicebench.workload.predict import Predictor, loss_and_accuracy, spread_over
+from devicebench.workload.workload import Workload
 
 PARITY_FLOPS = 5e11
 """What the CPU may spend per checkpoint on a comparison. Larger models are compared on a fixed subset."""
@@ -35,7 +35,7 @@ def evaluate(study: Study, cell: Cell, scorer: str) -> None:
         evaluation.scores.append(score)
     if scorer == cell.device:
         measured = measure_inference(as_trained, work.data.test.images)
-        evaluation.latency_seconds, evaluation.inference_images_per_second = measured
+        evaluation.latency_seconds, evaluation.inference_items_per_second = measured
     evaluation.write(study.evaluations(cell)[scorer])
     accuracies = [f"{score.test_accuracy:.2%}" for score in evaluation.scores if score.test_accuracy is not None]
     print(f"{cell.name} scored on {scorer}: {', '.join(accuracies) or 'no accuracy, as training was stopped'}")
@@ -50,7 +50,7 @@ def score_run(work: Workload, folder: Path, *, own_device: bool) -> tuple[Score,
         load_weights(model, folder / WEIGHTS)
         return model.eval()
 
-    wanted = int(PARITY_FLOPS / max(1.0, work.check.forward_flops_per_image))
+    wanted = int(PARITY_FLOPS / max(1.0, work.check.forward_flops_per_item))
     subset = spread_over(len(test.labels), max(LEAST_PARITY_IMAGES, wanted))
     plain = work.predictor(loaded().to(work.device))
     with without_tf32():
@@ -82,7 +82,7 @@ def score_run(work: Workload, folder: Path, *, own_device: bool) -> tuple[Score,
 def difference(logits: torch.Tensor, reference: torch.Tensor, *, judged: bool) -> Difference:
     return Difference(
         images=len(logits),
-        max_logit_difference=float((logits - reference).abs().max()),
+        largest=float((logits - reference).abs().max()),
         changed_predictions=int((logits.argmax(1) != reference.argmax(1)).sum()),
         tolerance=PARITY_TOLERANCE * max(1.0, float(reference.abs().max())) if judged else None,
     )

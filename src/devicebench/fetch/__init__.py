@@ -1,1 +1,1 @@
-"""Finding a dataset's original files, on mirrors or on disk."""
+"""Downloading what a study needs, on the submitting host."""

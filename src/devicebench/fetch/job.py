@@ -1,7 +1,7 @@
 """A study's download."""
 
+from devicebench.data.sources import SOURCES
 from devicebench.fetch.download import fetch
-from devicebench.fetch.sources import SOURCES
 from devicebench.records import Manifest
 from devicebench.study.model import Study
 

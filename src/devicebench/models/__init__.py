@@ -1,1 +1,1 @@
-"""Building models, loading their weights, and checking them before long jobs."""
+"""Building models, importing a user's file, and loading weights."""

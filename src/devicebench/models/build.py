@@ -1,52 +1,29 @@
 """From an experiment's `model` to a module on the CPU."""
 
 import inspect
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from devicebench.config.experiment import Recipe
 from devicebench.errors import UserError, brief, suggest
+from devicebench.fast.randomness import seed_everything
+from devicebench.models.global_settings import own_settings_kept
 from devicebench.models.reference import MODELS, Shape
 from devicebench.models.user_file import find_in_file, user_line
 from devicebench.models.weights import load_weights
 from devicebench.records import DatasetInfo, ModelCheck
 
 
-def seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-
-
-@contextmanager
-def _own_settings_kept() -> Iterator[None]:
-    """A training script's global settings would change what a device or a mode means, unrecorded."""
-    cudnn = torch.backends.cudnn
-    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
-    flags = cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
-        torch.set_float32_matmul_precision(precision)
-        cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = flags
-
-
-@_own_settings_kept()
+@own_settings_kept()
 def build_model(recipe: Recipe, data: DatasetInfo, seed: int) -> nn.Module:
     """Initial weights are drawn on the CPU, so a seed gives the same ones for every device and mode."""
     shape, classes = (data.channels, data.height, data.width), len(data.classes)
+    assert recipe.model
     source, _, name = recipe.model.rpartition(":")
-    file = Path(source) if recipe.model_file else None
+    file = Path(source) if recipe.source_file else None
     constructor = find_in_file(file, name) if file else None
     seed_everything(seed)
     try:
@@ -111,7 +88,7 @@ def _from_torchvision(name: str, arguments: dict[str, Any], shape: Shape, classe
 
 def refuse_batches_of_one(recipe: Recipe, data: DatasetInfo, check: ModelCheck, devices: int) -> None:
     sizes = {min(recipe.batch_size, data.train_count), data.train_count % recipe.batch_size} - {0}
-    if recipe.epochs and not check.trains_on_one_image and min(sizes) < 2 * devices:
+    if recipe.epochs and not check.trains_on_one_row and min(sizes) < 2 * devices:
         raise UserError(
             f"{data.train_count} images in batches of {recipe.batch_size} leave a device with one image, on which "
             f"the BatchNorm of {recipe.model} cannot train. Choose another batch_size."

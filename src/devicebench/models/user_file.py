@@ -41,7 +41,7 @@ def user_line(error: BaseException, model_file: Path | None) -> str:
 def unfollowed_imports(file: Path) -> list[str]:
     """The user's files that importing this one loaded, but that its fingerprint does not cover."""
     followed = {path.resolve() for path in model_sources(file)}
-    loaded = {Path(name).resolve() for name in _import(file)[1]}
+    loaded = {Path(name).resolve() for name in import_file(file)[1]}
     ours = [path.resolve() for path in NOT_THE_USERS]
     return sorted(
         path.name
@@ -51,7 +51,7 @@ def unfollowed_imports(file: Path) -> list[str]:
 
 
 def find_in_file(file: Path, name: str) -> Any:
-    module, _ = _import(file)
+    module, _ = import_file(file)
     if not callable(getattr(module, name, None)):
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise UserError(f"{file} has no class or function '{name}'. {suggest(name, defined) if defined else ''}")
@@ -59,7 +59,7 @@ def find_in_file(file: Path, name: str) -> Any:
 
 
 @cache
-def _import(file: Path) -> tuple[ModuleType, list[str]]:
+def import_file(file: Path) -> tuple[ModuleType, list[str]]:
     """The module, and the source files that came in with it."""
     before = set(sys.modules)
     beside, *above = map(str, import_roots(file))

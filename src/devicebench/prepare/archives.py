@@ -12,8 +12,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from devicebench.config.settings import Dataset
+from devicebench.data.listing import is_junk
 from devicebench.errors import UserError, brief
-from devicebench.fetch.listing import is_junk
 from devicebench.prepare.raw import refuse_oversize
 
 UTF8_NAME = 0x800

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from devicebench.config.settings import Dataset
+from devicebench.data.locate import locate
+from devicebench.data.sources import CLASS_NAMES
 from devicebench.errors import UserError
-from devicebench.fetch.locate import locate
-from devicebench.fetch.sources import CLASS_NAMES
 from devicebench.files import cache_entry
 from devicebench.prepare import cifar, folders, idx, npz
 from devicebench.prepare.archives import unpack

@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from devicebench.config.settings import Dataset
+from devicebench.data.listing import sorted_files
+from devicebench.data.locate import class_folders, split_of
 from devicebench.errors import UserError
-from devicebench.fetch.listing import image_files
-from devicebench.fetch.locate import class_folders, split_of
 from devicebench.prepare.pixels import GREY_MODES, conform
 from devicebench.prepare.raw import MAX_PIXELS, Chunks, Raw, refuse_oversize
 
@@ -61,7 +61,7 @@ class _Reader:
         short_sides: Counter[int] = Counter()
         sizes, colour = set[tuple[int, int]](), False
         for folder in (folder for split in self.folders for folder in split):
-            for path in image_files(folder):
+            for path in sorted_files(folder):
                 try:
                     with _open(path) as image:
                         short_sides[min(image.size)] += 1
@@ -83,7 +83,7 @@ class _Reader:
         return (side, side), channels
 
     def _files(self, folder: Path, test: bool) -> Iterator[str]:
-        paths = (path for path in image_files(folder) if path not in self.unreadable)
+        paths = (path for path in sorted_files(folder) if path not in self.unreadable)
         if len(self.folders) > 1:
             yield from paths
             return

@@ -1,10 +1,10 @@
 """A study's preparation of one dataset."""
 
+from devicebench.data.locate import local_content
 from devicebench.errors import UserError
 from devicebench.prepare.convert import prepare
 from devicebench.records import DatasetInfo, Manifest
 from devicebench.study.model import Study
-from devicebench.study.resolve import local_content
 
 
 def prepare_dataset(study: Study, name: str) -> None:

@@ -1,12 +1,9 @@
-"""The prepared format: per split, raw uint8 images and int32 labels; and dataset.json."""
+"""Writing the prepared format, which `data.prepared` opens."""
 
 import hashlib
 import math
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from devicebench.config.settings import Dataset
 from devicebench.errors import UserError
@@ -17,38 +14,6 @@ from devicebench.records import DatasetInfo
 
 DARK = 32
 """As when 12-bit images are stored in 16 bits."""
-
-
-@dataclass(frozen=True)
-class Split:
-    images: np.ndarray
-    """(count, height, width, channels), mapped from disk."""
-    labels: np.ndarray
-
-
-@dataclass(frozen=True)
-class Prepared:
-    info: DatasetInfo
-    train: Split
-    test: Split
-
-
-def open_prepared(folder: Path) -> Prepared:
-    if not folder.exists():
-        raise UserError(f"the cache entry {folder} is gone. Run again to prepare it anew.")
-    info = DatasetInfo.read(folder / "dataset.json")
-
-    def split(name: str, count: int) -> Split:
-        shape = (count, info.height, info.width, info.channels)
-        try:
-            # Read-only, as Linux refuses a copy-on-write map that is larger than memory.
-            images = np.memmap(folder / f"{name}.images", np.uint8, "r", shape=shape)
-            labels = np.fromfile(folder / f"{name}.labels", "<i4").reshape(count)
-        except (ValueError, FileNotFoundError):
-            raise UserError(f"the cache entry {folder} is damaged. Delete it and run again.") from None
-        return Split(np.asarray(images), labels.astype(np.int64))
-
-    return Prepared(info, split("train", info.train_count), split("test", info.test_count))
 
 
 def write_prepared(raw: Raw, folder: Path, options: Dataset) -> None:

@@ -2,28 +2,23 @@
 
 import ast
 import compileall
+import re
 import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from devicebench.errors import UserError
-from devicebench.files import cache_entry, digest, file_digest
+from devicebench.files import cache_entry, digest
+
+File = TypeVar("File", str, Path)
 
 PACKAGE = Path(__file__).resolve().parents[1]
 CHECKOUT = PACKAGE.parents[1]
 PIPELINE = PACKAGE / "_pipeline" if (PACKAGE / "_pipeline").is_dir() else CHECKOUT
 """The folder with the Snakefile: inside the package when that was installed from a wheel."""
 
-# The code whose change makes a stage's results out of date.
-STAGE_CODE = {
-    "prepare": ("devicebench/prepare/", "devicebench/fetch/locate.py", "devicebench/fetch/listing.py"),
-    "train": (
-        *("devicebench/train/", "devicebench/tune/", "devicebench/fast/", "devicebench/models/"),
-        *("devicebench/devices/runtime.py", "scripts/train.py", "scripts/tune.py"),
-    ),
-    "evaluate": ("devicebench/evaluate/", "scripts/evaluate.py"),
-    "probe": ("devicebench/probe/", "devicebench/devices/runtime.py", "scripts/probe.py"),
-    "all": ("",),
-}
+OUR_IMPORT = re.compile(r"^\s*from (devicebench[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 def our_files() -> dict[str, Path]:
@@ -36,11 +31,36 @@ def our_files() -> dict[str, Path]:
 
 
 def stage_digests() -> dict[str, str]:
-    digests = {name: file_digest(path) for name, path in our_files().items()}
-    return {
-        stage: digest({name: value for name, value in digests.items() if name.startswith(prefixes)})
-        for stage, prefixes in STAGE_CODE.items()
-    }
+    """By stage, a digest of its script and of all that the script imports; and under 'all', of everything."""
+    texts = {name: path.read_text(encoding="utf-8") for name, path in our_files().items()}
+    digests = {name: digest(text) for name, text in texts.items()}
+    imports = {name: _our_imports(text) & texts.keys() for name, text in texts.items()}
+    found = {"all": digest(digests)}
+    for script in (name for name in texts if name.startswith("scripts/")):
+        found[Path(script).stem] = digest({name: digests[name] for name in _reachable(script, imports.__getitem__)})
+    return found
+
+
+def _our_imports(source: str) -> set[str]:
+    """The files that its imports may stand for. Parsing our whole library would slow every dry run."""
+    files = set()
+    for module, names in OUR_IMPORT.findall(source):
+        folder = module.replace(".", "/")
+        files |= {
+            f"{folder}.py",
+            f"{folder}/__init__.py",
+            *(f"{folder}/{name}.py" for name in re.findall(r"\w+", names)),
+        }
+    return files
+
+
+def _reachable(start: File, imports_of: Callable[[File], Iterable[File]]) -> set[File]:
+    found, waiting = {start}, [start]
+    while waiting:
+        fresh = set(imports_of(waiting.pop())) - found
+        found |= fresh
+        waiting += fresh
+    return found
 
 
 def copy_code(target: Path) -> None:
@@ -66,14 +86,9 @@ def import_roots(model_file: Path) -> list[Path]:
 def model_sources(model_file: Path) -> set[Path]:
     """The file, and the user's files that it imports, directly or not."""
     if not model_file.is_file():
-        raise UserError(f"the model file {model_file} does not exist. Relative paths start at {Path.cwd()}.")
+        raise UserError(f"the file {model_file} does not exist. Relative paths start at {Path.cwd()}.")
     roots = import_roots(model_file)
-    found, waiting = {model_file}, [model_file]
-    while waiting:
-        fresh = set(_imported_files(waiting.pop(), roots)) - found
-        found |= fresh
-        waiting += fresh
-    return found
+    return _reachable(model_file, lambda file: _imported_files(file, roots))
 
 
 def model_source_digest(model_file: Path) -> str:

@@ -10,11 +10,14 @@ from typing import Any, Self
 
 from devicebench.config.settings import Cluster, Device, Settings
 from devicebench.devices import diagnosis, hardware
+from devicebench.devices.kinds import KINDS
 from devicebench.errors import UserError
+from devicebench.files import read_optional
 
 CLUSTER_THREADS = 4
-GPU_HOST_THREADS = 4
-PLACEMENT = {"partition", "gpu_model", "nodelist", "constraint"}
+NOT_COUNTING = {"name", "price_per_hour", "time_limit", "cluster"}
+"""Every other key of a device is part of its identity. Its time limit counts for its runs alone."""
+REQUESTS_NOT_COUNTING = {"account", "memory", "runtime"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ def _installed_torch() -> tuple[str, bool]:
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         raise UserError("torch is not installed. Run `make install`, or add --use-singularity.")
-    build = hardware.read_optional(Path(spec.origin).with_name("version.py"))
+    build = read_optional(Path(spec.origin).with_name("version.py"))
     cuda = re.search(r"^(?:cuda|hip)\b.*= *['\"]([\d.]+)", build, re.MULTILINE)
     return f"{metadata.version('torch')} {metadata.version('torchvision')} {cuda and cuda[1]}", bool(cuda)
 
@@ -58,7 +61,7 @@ def resolve_devices(settings: Settings, host: Host) -> tuple[list[Device], list[
                 f"{device.name} asks for {device.threads} threads, but --cores and the machine allow {threads}."
             )
         cluster = settings.cluster.model_dump(exclude_none=True) | device.cluster.model_dump(exclude_none=True)
-        for_kind = settings.cpu_time_limit if device.kind == "cpu" else None
+        for_kind = None if KINDS[device.kind].is_accelerator else settings.cpu_time_limit
         filled = {"threads": threads, "time_limit": device.time_limit or for_kind or settings.time_limit}
         devices.append(device.model_copy(update=filled | {"cluster": Cluster(**cluster)}))
     return devices, notes
@@ -88,25 +91,15 @@ def _threads(device: Device, host: Host) -> int:
         return device.threads or max(1, (device.cluster.cores or host.cores * device.processes) // device.processes)
     # Two threads on one physical core only get in each other's way, so use those on request only.
     default = min(host.cores, hardware.physical_cores()) // device.processes
-    if device.kind == "cuda":
-        default = min(default, GPU_HOST_THREADS)
+    default = min(default, KINDS[device.kind].most_default_threads)
     return max(1, min(device.threads or default, host.cores // device.processes))
 
 
 def identity(device: Device, host: Host) -> dict[str, Any]:
     """What about a device decides its results."""
-    found = device.model_dump(include={"kind", "count", "parallel"})
-    if device.kind == "cpu":
-        found["threads"] = device.threads
+    kind = KINDS[device.kind]
+    found = device.model_dump(exclude=NOT_COUNTING) | {"index": device.index or 0}
     if host.on_cluster:
-        placement = PLACEMENT - {"gpu_model"} if device.kind == "cpu" else PLACEMENT
-        return found | {"cluster": device.cluster.model_dump(include=placement)}
-    found["cpu"] = host.cpu
-    if device.kind == "cuda":
-        first = device.index or 0
-        found |= {
-            "index": first,
-            "gpus": host.gpus.models[first : first + device.count],
-            "driver": host.gpus.driver,
-        }
-    return found
+        ignored = REQUESTS_NOT_COUNTING | kind.unused_requests
+        return found | {"cluster": device.cluster.model_dump(exclude=ignored, exclude_none=True)}
+    return found | {"cpu": host.cpu} | kind.identity(device, host.gpus)

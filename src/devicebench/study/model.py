@@ -31,6 +31,8 @@ class ExperimentSpec(Record):
     recipe: dict[str, Any]
     """With digests in place of paths, so that it is the same on every machine."""
     check_key: str
+    reads: tuple[Path, ...] = ()
+    """The user's files and folders that its jobs read, besides code and prepared datasets."""
 
 
 class DeviceSpec(Record):

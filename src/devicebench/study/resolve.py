@@ -5,24 +5,24 @@ from pathlib import Path
 from typing import Any
 
 from devicebench.config import spellings
-from devicebench.config.experiment import Experiment, Recipe
+from devicebench.config.experiment import Recipe
 from devicebench.config.settings import Container, Dataset, Settings
+from devicebench.data.listing import content_digest, link_targets
+from devicebench.data.locate import local_content
+from devicebench.data.sources import SAMPLE, SOURCES
+from devicebench.devices.kinds import KINDS
 from devicebench.errors import UserError, suggest
-from devicebench.fetch.listing import content_digest, link_targets
-from devicebench.fetch.locate import locate
-from devicebench.fetch.sources import SAMPLE, SOURCES
-from devicebench.files import digest, file_digest
-from devicebench.study.code import PIPELINE, model_source_digest, stage_digests
+from devicebench.files import absolute, digest, file_digest
+from devicebench.study.code import PIPELINE, stage_digests
 from devicebench.study.devices import Host, identity, resolve_devices
 from devicebench.study.model import Cell, DatasetSpec, DeviceSpec, ExperimentSpec, ImageSpec, Study
+from devicebench.study.recipe import files_read, recipe_of, with_absolute_paths
 
-DATA_KEYS = {"size", "channels", "test_fraction", "split_seed", "skip_unreadable"}
-CHECKED_KEYS = ("model", "model_source", "model_args", "weights", "batch_size", "normalize", "augment")
-
-
-def absolute(path: str) -> Path:
-    """`~` is expanded here, since inside a container it would mean the working directory."""
-    return Path(os.path.expandvars(os.path.expanduser(path))).resolve()  # noqa: PTH111 (Path raises on ~nobody)
+# Every key counts towards a fingerprint unless it is listed here, so that a new one cannot be forgotten.
+DATASET_NOT_COUNTING = {"path", "mirrors", "public_mirrors", "timeout", "max_unpacked_gb"}
+EXPERIMENT_NOT_COUNTING = {"name", "dataset", "target", "target_accuracy", "devices", "modes"}
+NOT_COUNTING_IN_BASELINE = {"plan", "tune_budget"}
+RECIPE_NOT_CHECKED = {"epochs", "steps", "evaluate_every", "schedule", "grad_clip"}
 
 
 def cache_folder(configured: str | None = None) -> Path:
@@ -45,25 +45,29 @@ def resolve(settings: Settings, host: Host) -> Study:
     datasets: dict[str, DatasetSpec] = {}
     experiments: dict[str, ExperimentSpec] = {}
     cells: list[Cell] = []
+    results = _results(settings.results)
     for position, typed in enumerate(settings.experiments):
-        name = settings.dataset_name(typed.dataset) or typed.dataset
-        if name not in datasets:
+        name = typed.dataset and settings.dataset_name(typed.dataset)
+        if name and name not in datasets:
             datasets[name] = _dataset(name, settings.datasets.get(name, Dataset()), cache, code["prepare"])
             if image and not datasets[name].downloads:
                 datasets[name].link_targets = tuple(sorted(link_targets(datasets[name].source)))
         try:
-            experiment = _with_absolute_paths(typed).model_copy(update={"dataset": name})
-            recipe = recipe_of(experiment, cache)
-            basis = (datasets[name].key, software, code["train"])
-            check_key = digest({key: recipe[key] for key in CHECKED_KEYS}, bool(typed.epochs), basis)
-            experiments[typed.name] = spec = ExperimentSpec(settings=experiment, recipe=recipe, check_key=check_key)
-            cells += _cells(spec, settings, devices, basis, code["evaluate"])
+            experiment = with_absolute_paths(typed).model_copy(update={"dataset": name})
+            reads = files_read(experiment, ours=[results, cache])
+            recipe = recipe_of(experiment, reads, cache)
+            basis = (name and datasets[name].key, software, code["check"])
+            checked = {key: value for key, value in recipe.items() if key not in RECIPE_NOT_CHECKED}
+            check_key = digest(checked, typed.trains, typed.target and typed.target.metric, basis)
+            spec = ExperimentSpec(settings=experiment, recipe=recipe, check_key=check_key, reads=tuple(reads))
+            experiments[typed.name] = spec
+            cells += _cells(spec, settings, devices, (basis, code["tune"], code["train"]), code["evaluate"])
         except UserError as error:
             raise UserError(f"experiments[{position}] ({typed.name}): {error}") from None
     used = {name for cell in cells for name in cell.evaluations}
     return Study(
         config=_shareable(settings),
-        results=_results(settings.results),
+        results=results,
         cache=cache,
         code=code["all"],
         on_cluster=host.on_cluster,
@@ -120,38 +124,8 @@ def _dataset(name: str, options: Dataset, cache: Path, code: str) -> DatasetSpec
     else:
         source = absolute(options.path) if options.path else SAMPLE
         content = local_content(name, source, cache)
-    key = digest(name, content, options.model_dump(include=DATA_KEYS), code)
+    key = digest(name, content, options.model_dump(exclude=DATASET_NOT_COUNTING), code)
     return DatasetSpec(options=options, source=source, downloads=downloads, content=content, key=key)
-
-
-def local_content(name: str, source: Path, cache: Path) -> str:
-    try:
-        paths = locate(name, source).paths
-        return digest(content_digest(paths, cache), [path.name for path in paths[1:]])
-    except OSError as error:
-        raise UserError(f"datasets.{name}.path: cannot read {error.filename}: {error.strerror}.") from None
-
-
-def _with_absolute_paths(experiment: Experiment) -> Experiment:
-    update = {"weights": experiment.weights and str(absolute(experiment.weights))}
-    if experiment.model_file:
-        update["model"] = f"{absolute(experiment.model_file)}:{experiment.model.rpartition(':')[2]}"
-    return experiment.model_copy(update=update)
-
-
-def recipe_of(experiment: Experiment, cache: Path) -> dict[str, Any]:
-    recipe = experiment.model_dump(mode="json", include=set(Recipe.model_fields))
-    recipe["model_source"] = None
-    for key in ("optimizer", "schedule"):
-        recipe[key] = {name: value for name, value in recipe[key].items() if value is not None}
-    if experiment.model_file:
-        recipe["model"] = Path(experiment.model).name
-        recipe["model_source"] = model_source_digest(Path(experiment.model_file))
-    if experiment.weights:
-        if not Path(experiment.weights).is_file():
-            raise UserError(f"weights: {experiment.weights} is not a file. Relative paths start at {Path.cwd()}.")
-        recipe["weights"] = content_digest([Path(experiment.weights)], cache)
-    return recipe
 
 
 def _cells(
@@ -167,16 +141,20 @@ def _cells(
     # A checkpoint from a CPU is scored once on each kind of GPU, not again on each count of them.
     gpus: dict[str, str] = {}
     for name, device in sorted(chosen.items(), key=lambda item: item[1].settings.count):
-        if device.settings.kind == "cuda":
+        if KINDS[device.settings.kind].is_accelerator:
             gpus.setdefault(digest(device.identity.get("gpus", [])[:1], device.identity.get("cluster")), name)
     cells = []
     for name, device in chosen.items():
-        scorers = [name, *(gpus.values() if device.settings.kind == "cpu" else [])]
+        scorers = [name] if KINDS[device.settings.kind].is_accelerator else [name, *gpus.values()]
         for mode in experiment.modes or settings.modes:
             if device.settings.parallel == "dp" and mode != "baseline":
                 continue
-            keys = {"checkpoints"} | ({"workers"} if mode == "baseline" else {"plan", "tune_budget"})
-            how = experiment.model_dump(include=keys), settings.seed, device.settings.time_limit
+            ignored = EXPERIMENT_NOT_COUNTING | set(Recipe.model_fields)  # The recipe counts with its digests.
+            if mode == "baseline":
+                ignored |= NOT_COUNTING_IN_BASELINE
+            elif not experiment.task:
+                ignored.add("workers")
+            how = experiment.model_dump(exclude=ignored), settings.seed, device.settings.time_limit
             evaluations = {
                 scorer: digest(devices[scorer].identity, settings.repeats, evaluation_code) for scorer in scorers
             }
@@ -203,10 +181,3 @@ def _device_name(typed: str, devices: dict[str, DeviceSpec]) -> str:
         if name in devices:
             return name
     raise UserError(f"devices: '{typed}' is not one of the study's devices. {suggest(typed, devices)}")
-
-
-def confirm_unchanged(study: Study, experiment: str) -> None:
-    """A job must not file the results of a model that was edited while it queued under the old fingerprint."""
-    spec = study.experiments[experiment]
-    if recipe_of(spec.settings, study.cache) != spec.recipe:
-        raise UserError(f"the model or weights of '{experiment}' changed after the study started. Run again.")

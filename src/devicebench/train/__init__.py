@@ -1,1 +1,1 @@
-"""One run: the epoch loop, its clock, checkpoints and ranks."""
+"""One run: the epoch loop, its clock and its checkpoints."""

@@ -8,10 +8,10 @@ from statistics import fmean
 import torch
 
 from devicebench.devices.noise import NoiseMeter
+from devicebench.devices.team import Team
 from devicebench.errors import UserError
 from devicebench.fast import TrainStep
 from devicebench.records import Epoch
-from devicebench.train.team import Team
 
 LOG_EVERY_STEPS = 100
 PROGRESS_SECONDS = 15.0

@@ -4,8 +4,8 @@ from collections import defaultdict
 from statistics import median
 
 from devicebench.devices.runtime import clock
+from devicebench.devices.team import Team
 from devicebench.fast import TrainStep
-from devicebench.train.team import Team
 
 MOST_STEPS = 24
 SECONDS = 0.2

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from devicebench.devices.runtime import open_device, versions
+from devicebench.devices.team import Team, die_with_launcher, launch, own_rank
 from devicebench.fast import TrainStep, learning_rates
+from devicebench.fast.randomness import seed_everything
 from devicebench.files import locked, write_whole
-from devicebench.models.build import seed_everything
 from devicebench.models.weights import plain_weights, save_whole
 from devicebench.records import Epoch, Plan, Run
 from devicebench.study.layout import RUN_OUTPUTS, RUN_RECORD, WEIGHTS, WITNESS
@@ -19,9 +20,8 @@ from devicebench.study.model import Cell, Study
 from devicebench.train import journal
 from devicebench.train.loop import run_epoch
 from devicebench.train.phases import measure_phases
-from devicebench.train.predict import loss_and_accuracy
-from devicebench.train.team import Team, die_with_launcher, launch, own_rank
-from devicebench.train.workload import Workload
+from devicebench.workload.predict import loss_and_accuracy
+from devicebench.workload.workload import Workload
 
 
 def train(study: Study, cell: Cell, repeat: int) -> None:
@@ -88,9 +88,7 @@ def _train(study: Study, cell: Cell, repeat: int, folder: Path) -> None:
     team.meet()
     if step:
         last = run.epochs[-1]
-        run.phase_seconds = measure_phases(
-            step, team, last.seconds / math.ceil(last.images / work.experiment.batch_size)
-        )
+        run.phase_seconds = measure_phases(step, team, last.seconds / math.ceil(last.rows / work.experiment.batch_size))
     if team.leads:
         run.write(folder / RUN_RECORD)
         (folder / journal.RESUME).unlink(missing_ok=True)
@@ -122,6 +120,7 @@ def _train_epochs(work: Workload, step: TrainStep, run: Run, folder: Path, time_
         # Seeded anew each epoch, dropout needs no saved state to resume exactly.
         seed_everything(int(np.random.SeedSequence([run.seed, number, team.rank]).generate_state(1)[0]))
         epoch = run_epoch(step, number, rates, team, seconds_left, say)
+        epoch.items, epoch.share = epoch.rows, epoch.rows / run.dataset.train_count
         run.epochs.append(epoch)
         run.peak_memory_bytes = max(run.peak_memory_bytes or 0, team.opened.peak_memory_bytes())
         if team.leads:
@@ -139,5 +138,5 @@ def _train_epochs(work: Workload, step: TrainStep, run: Run, folder: Path, time_
 def _progress(epoch: Epoch, epochs: int) -> str:
     start = f"epoch {epoch.epoch}/{epochs}, {epoch.seconds:.2f} s, loss {epoch.train_loss:.3f}"
     if epoch.test_accuracy is None:
-        return f"{start}, stopped by time_limit after {epoch.images:,} images"
+        return f"{start}, stopped by time_limit after {epoch.rows:,} images"
     return f"{start}, test accuracy {epoch.test_accuracy:.1%}"

@@ -11,16 +11,16 @@ import torch
 
 from devicebench.config.settings import Device
 from devicebench.devices.runtime import free_memory_bytes, half_precision, open_device
+from devicebench.devices.team import Team
 from devicebench.errors import UserError, brief
 from devicebench.fast.batches import BatchSource
 from devicebench.fast.rewrite import REWRITES, NotRewritable
 from devicebench.fast.step import HALF_TYPES
 from devicebench.records import Plan
 from devicebench.study.model import Cell, Study
-from devicebench.train.team import Team
-from devicebench.train.workload import Workload
 from devicebench.tune.trials import Contender, least_trial_seconds, time_ratio
 from devicebench.tune.verify import Differs, Verifier
+from devicebench.workload.workload import Workload
 
 # In the order of trying. The precision and the graph come before layouts, since they decide which layout wins.
 CANDIDATES = [

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from devicebench.data.prepared import Split
 from devicebench.devices.runtime import clock, without_tf32
+from devicebench.fast.randomness import seed_everything
 from devicebench.fast.step import HALF_TYPES
-from devicebench.models.build import seed_everything
-from devicebench.prepare.store import Split
-from devicebench.train.predict import spread_over
-from devicebench.train.workload import Workload
+from devicebench.workload.predict import spread_over
+from devicebench.workload.workload import Workload
 
 CPU_BATCH = 8
 LOSS_TOLERANCE = 1e-3

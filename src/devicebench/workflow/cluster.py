@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from devicebench.config.settings import Cluster, Device
+from devicebench.devices.kinds import KINDS
 from devicebench.study.model import Study
 
 MACHINE = 100
@@ -32,10 +33,12 @@ def request(study: Study, device: Device | None) -> dict[str, Any]:
     }
     if device is None:
         return found
-    if device.kind == "cuda":
-        # One task drives all the GPUs; 0 keeps the Slurm plugin from asking for a task per GPU.
-        found |= {"gpu": (device.index or 0) + device.count, "gpu_model": asked.gpu_model, "tasks_per_gpu": 0}
-    extra = ["--exclusive"] * bool(asked.exclusive) + [f"--nodelist='{asked.nodelist}'"] * bool(asked.nodelist)
+    found |= KINDS[device.kind].request(device)
+    extra = []
+    if asked.exclusive:
+        extra.append("--exclusive")
+    if asked.nodelist:
+        extra.append(f"--nodelist='{asked.nodelist}'")
     return found | {
         "constraint": asked.constraint,
         "nodelist": asked.nodelist,

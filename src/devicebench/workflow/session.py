@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from devicebench import apptainer
 from devicebench.config.load import load_settings
 from devicebench.errors import UserError, error_text
 from devicebench.stage import explain
@@ -51,7 +52,7 @@ def _resolve(workflow: Any) -> Study:
     in_container = any(method.name == "APPTAINER" for method in workflow.deployment_settings.deployment_method)
     study = resolve(settings, Host.here(max(workflow.cores, arguments.jobs or 1), on_cluster, in_container))
     if in_container:
-        container.program()
+        apptainer.program()
     _forget_lost_cache_entries(study)
     # Spawned jobs are handed these two, and would read the live study file again.
     given.configfiles, given.config_args = [study.layout.frozen(study.key).absolute()], []

@@ -29,6 +29,8 @@ class Wiring:
             # Keep scripts/ off the import path, where it would shadow a user's train.py.
             "PYTHONSAFEPATH=1",
             "PYTHONUNBUFFERED=1",
+            # A vocabulary made from a set must come out the same in every job.
+            "PYTHONHASHSEED=0",
         ]
         # torch.compile hands this path to the compiler unquoted. Where that would break, it keeps its own folder.
         if not re.search(r"""[\s'"\\]""", str(self.study.cache)):
@@ -83,7 +85,8 @@ class Wiring:
         if stage == "fetch":
             return study.fetched(wildcards.dataset) if study.datasets[wildcards.dataset].downloads else None
         if stage == "prepare":
-            return study.prepared(study.experiments[wildcards.experiment].settings.dataset)
+            dataset = study.experiments[wildcards.experiment].settings.dataset
+            return study.prepared(dataset) if dataset else None
         if stage == "check":
             return study.check(wildcards.experiment)
         cell = self.cell(wildcards)

@@ -43,9 +43,9 @@ def same_model(comparison: Comparison) -> list[Block]:
 def _worst(differences: Sequence[Difference]) -> str:
     if not differences:
         return BLANK
-    largest = max((found.max_logit_difference for found in differences), key=lambda x: math.inf if math.isnan(x) else x)
+    largest = max((found.largest for found in differences), key=lambda x: math.inf if math.isnan(x) else x)
     changed = max(found.changed_predictions for found in differences)
-    return f"{largest:.1e}; {changed:,} of {differences[0].images:,} changed".replace("0.0e+00", "0")
+    return f"{largest:.1e}; {changed:,} of {differences[0].rows:,} changed".replace("0.0e+00", "0")
 
 
 def _accuracy_row(comparison: Comparison, cell: CellFigures) -> list[str]:

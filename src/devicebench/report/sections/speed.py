@@ -137,7 +137,7 @@ def cost(comparison: Comparison) -> list[Block]:
 
 def inference(comparison: Comparison) -> list[Block]:
     rows = [
-        [comparison.label(cell), duration(found.latency_seconds), number(found.inference_images_per_second)]
+        [comparison.label(cell), duration(found.latency_seconds), number(found.inference_items_per_second)]
         for cell in comparison.cells
         if (found := cell.evaluation)
     ]

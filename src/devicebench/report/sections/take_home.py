@@ -3,7 +3,7 @@
 from typing import Any
 
 from devicebench.aggregate.comparison import Comparison
-from devicebench.config.experiment import OPTIMIZER_CLASSES
+from devicebench.config.optimizer import OPTIMIZERS
 from devicebench.records import Run
 from devicebench.report.blocks import Block, Bullets, Code, Details, Text
 from devicebench.techniques import TECHNIQUES
@@ -13,7 +13,7 @@ def plans(comparison: Comparison) -> list[Block]:
     blocks: list[Block] = []
     for cell in comparison.timed:
         if plan := cell.runs[0].plan:
-            used = [f"{name}: {TECHNIQUES.get(name, '')}" for name in plan.techniques]
+            used = [f"{name}: {TECHNIQUES[name].text}" for name in plan.techniques]
             dropped = [f"Not {name}: {reason}" for name, reason in plan.dropped.items()]
             one = [Text("These lines drive one of the devices.")] * (cell.device.count > 1)
             title = comparison.label(cell) + ", pinned" * plan.pinned
@@ -41,7 +41,7 @@ def lines_for(run: Run) -> str:
             "# Yours: model, labels, and images as uint8 (count, height, width, channels).",
             f"batches = Batches(images, labels, {recipe['batch_size']}{_keywords(source)})",
             f"techniques = {techniques}",
-            f"optimizer, options = torch.optim.{OPTIMIZER_CLASSES[optimizer]}, {options}",
+            f"optimizer, options = torch.optim.{OPTIMIZERS[optimizer].class_name}, {options}",
             f"step = TrainStep(model, batches, optimizer, options, techniques=techniques{smoothing})",
             *[f"rate = learning_rates({rates})"] * scheduled,
             f"for epoch in range({recipe['epochs']}):",

@@ -8,21 +8,22 @@ from typing import Self
 import torch
 from torch import nn
 
-from devicebench.config.experiment import OPTIMIZER_CLASSES, Experiment, Normalize
+from devicebench.config.experiment import Experiment, Normalize
+from devicebench.config.optimizer import OPTIMIZERS
+from devicebench.data.prepared import Prepared, open_prepared
+from devicebench.devices.team import Team
 from devicebench.errors import UserError
 from devicebench.fast import Batches, TrainStep
 from devicebench.fast.batches import BatchSource
 from devicebench.fast.order import Order
 from devicebench.fast.step import HALF_TYPES
 from devicebench.models.build import build_model, refuse_batches_of_one
-from devicebench.prepare.store import Prepared, open_prepared
 from devicebench.records import ModelCheck
 from devicebench.study.model import Study
-from devicebench.study.resolve import confirm_unchanged
-from devicebench.train.loader import LoaderBatches
-from devicebench.train.predict import Predictor, pixels_for
+from devicebench.study.recipe import confirm_unchanged
 from devicebench.train.startup import optimizer_class
-from devicebench.train.team import Team
+from devicebench.workload.loader import LoaderBatches
+from devicebench.workload.predict import Predictor, pixels_for
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Workload:
         return TrainStep(
             model,
             batches,
-            optimizer_class(OPTIMIZER_CLASSES[self.experiment.optimizer.name]),
+            optimizer_class(OPTIMIZERS[self.experiment.optimizer.name].class_name),
             self.experiment.optimizer.options,
             techniques=techniques,
             label_smoothing=self.experiment.label_smoothing,

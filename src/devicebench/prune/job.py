@@ -1,4 +1,4 @@
-"""Deleting the results that a study no longer names."""
+"""Which files under the results a study names, and deleting the rest."""
 
 import re
 import shutil
@@ -53,8 +53,10 @@ def _named_by_latest_run(study: Study) -> set[Path]:
 
     def is_unchanged(cell: Cell) -> bool:
         then, now = latest.experiments[cell.experiment], study.experiments.get(cell.experiment)
+        if now is None or now.settings != then.settings:
+            return False
         data = then.settings.dataset
-        return bool(now and now.settings == then.settings and study.datasets[data].key == latest.datasets[data].key)
+        return data is None or study.datasets[data].key == latest.datasets[data].key
 
     return _named(latest.model_copy(update={"cells": [*filter(is_unchanged, latest.cells)], "repeats": study.repeats}))
 

@@ -9,9 +9,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from devicebench.config.experiment import Normalize
+from devicebench.data.prepared import Split
 from devicebench.fast.batches import BatchSource
 from devicebench.fast.order import Order
-from devicebench.prepare.store import Split
 from devicebench.train.startup import import_transforms
 
 transforms = import_transforms()

@@ -1,4 +1,4 @@
-"""Building or pulling the container image."""
+"""A study's image, built or pulled into the cache."""
 
 import os
 import re
@@ -10,12 +10,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+from devicebench.apptainer import is_confined_root, program
 from devicebench.config.settings import Container
 from devicebench.errors import UserError
 from devicebench.files import cache_entry
 from devicebench.records import Manifest
 from devicebench.study.model import Study
-from devicebench.workflow.container import is_confined_root, program
 
 BASES = {"docker": "debian:bookworm-slim", "debootstrap": "bookworm"}
 

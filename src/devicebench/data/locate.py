@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from devicebench.data.listing import IMAGE_SUFFIXES, content_digest, is_junk, subfolders, unordered_files
+from devicebench.data.sources import IDX_FILES
 from devicebench.errors import UserError
-from devicebench.fetch.listing import IMAGE_SUFFIXES, is_junk, subfolders, unordered_images
-from devicebench.fetch.sources import IDX_FILES
+from devicebench.files import digest
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 # A word of a folder's name that makes it a split. A test split is preferred to a validation split.
@@ -66,6 +67,14 @@ def locate(name: str, path: Path) -> Located:
     )
 
 
+def local_content(name: str, source: Path, cache: Path) -> str:
+    try:
+        paths = locate(name, source).paths
+        return digest(content_digest(paths, cache), [path.name for path in paths[1:]])
+    except OSError as error:
+        raise UserError(f"datasets.{name}.path: cannot read {error.filename}: {error.strerror}.") from None
+
+
 def _recognise(name: str, path: Path, depth: int) -> Located | None:
     if path.is_file():
         if path.name.lower().endswith(ARCHIVE_SUFFIXES):
@@ -119,7 +128,7 @@ def _cifar(folder: Path) -> Located | None:
 
 
 def class_folders(folder: Path) -> list[Path]:
-    return [inner for inner in subfolders(folder) if next(unordered_images(str(inner)), None)]
+    return [inner for inner in subfolders(folder) if next(unordered_files(str(inner)), None)]
 
 
 def split_of(folder: Path) -> str | None:

@@ -9,10 +9,12 @@ from pathlib import Path
 
 from devicebench.files import digest, scratch_database, write_whole
 
+Suffixes = tuple[str, ...]
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
 )
+ANY_SUFFIX = ("",)
 JUNK = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
 
 
@@ -26,7 +28,7 @@ def subfolders(folder: Path) -> list[Path]:
         return sorted(Path(entry) for entry in entries if entry.is_dir() and not is_junk(entry.name))
 
 
-def unordered_images(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+def unordered_files(folder: str, suffixes: Suffixes = IMAGE_SUFFIXES, above: tuple[str, ...] = ()) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in above:  # A link that leads back up.
         return
@@ -35,16 +37,17 @@ def unordered_images(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
             if is_junk(entry.name):
                 continue
             if entry.is_dir():
-                yield from unordered_images(entry.path, (*above, real))
-            elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+                yield from unordered_files(entry.path, suffixes, (*above, real))
+            elif entry.name.lower().endswith(suffixes):
                 yield entry.path
 
 
-def image_files(folder: Path) -> Iterator[str]:
-    """All images below a folder, sorted. SQLite sorts on disk, so memory does not grow with their number."""
+def sorted_files(folder: Path, suffixes: Suffixes = IMAGE_SUFFIXES) -> Iterator[str]:
+    """All such files below a folder. SQLite sorts on disk, so memory does not grow with their number."""
     with scratch_database() as db:
         db.execute("create table files (path blob)")
-        db.executemany("insert into files values (?)", ((os.fsencode(path),) for path in unordered_images(str(folder))))
+        rows = ((os.fsencode(path),) for path in unordered_files(str(folder), suffixes))
+        db.executemany("insert into files values (?)", rows)
         for (path,) in db.execute("select path from files order by path"):
             yield os.fsdecode(path)
 
@@ -66,8 +69,8 @@ def link_targets(source: Path) -> set[Path]:
     return {folder for folder in targets if not targets & set(folder.parents)}
 
 
-def content_digest(paths: Iterable[Path], cache: Path) -> str:
-    """A digest of files, and of the images in folders: their content and their names below `paths`.
+def content_digest(paths: Iterable[Path], cache: Path, suffixes: Suffixes = IMAGE_SUFFIXES) -> str:
+    """A digest of files, and of those in folders that have these suffixes: their content and their names.
 
     Content is read only when a size or a time differs from the last call's.
     """
@@ -76,7 +79,9 @@ def content_digest(paths: Iterable[Path], cache: Path) -> str:
     def files(ordered: bool) -> Iterator[tuple[bytes, str]]:
         for position, path in enumerate(paths):
             root = str(path)
-            found = [root] if not path.is_dir() else image_files(path) if ordered else unordered_images(root)
+            found: Iterable[str] = [root]
+            if path.is_dir():
+                found = sorted_files(path, suffixes) if ordered else unordered_files(root, suffixes)
             yield from ((os.fsencode(f"{position}{file[len(root) :]}\0"), file) for file in found)
 
     state = total_bytes = 0
@@ -86,7 +91,7 @@ def content_digest(paths: Iterable[Path], cache: Path) -> str:
             total_bytes += stat.st_size
             facts = b"%b %d %d %d" % (name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             state += int.from_bytes(hashlib.blake2b(facts, digest_size=16).digest())
-    memo = cache / "digests" / digest(paths)
+    memo = cache / "digests" / digest(paths, suffixes)
     with suppress(OSError, ValueError):
         known_state, known_digest = memo.read_text().split()
         if known_state == str(state):

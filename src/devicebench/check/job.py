@@ -14,15 +14,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from devicebench.config.experiment import Recipe
-from devicebench.errors import UserError, brief
+from devicebench.data.prepared import Prepared, open_prepared
+from devicebench.errors import UserError, brief, is_out_of_memory
 from devicebench.models.build import build_model, refuse_batches_of_one
 from devicebench.models.user_file import unfollowed_imports, user_line
-from devicebench.prepare.store import Prepared, open_prepared
 from devicebench.records import DatasetInfo, ModelCheck
-from devicebench.stage import is_out_of_memory
 from devicebench.study.model import Study
-from devicebench.study.resolve import confirm_unchanged
-from devicebench.train.predict import pixels_for
+from devicebench.study.recipe import confirm_unchanged
+from devicebench.workload.predict import pixels_for
 
 IMAGES = 3
 """Few, so that large models are quick; and odd, so that a wrong `view(-1, ...)` shows."""
@@ -59,7 +58,7 @@ def check_experiment(study: Study, name: str) -> None:
 def check_model(recipe: Recipe, data: Prepared) -> ModelCheck:
     if 2 * recipe.augment.crop >= min(data.info.height, data.info.width):
         raise UserError(f"augment.crop is the padding, not the size, and {recipe.augment.crop} is too much. Try 4.")
-    file = Path(recipe.model_file) if recipe.model_file else None
+    file = Path(recipe.source_file) if recipe.source_file else None
     try:
         with NoCuda():
             model = build_model(recipe, data.info, seed=0)
@@ -94,8 +93,8 @@ def _inspect(
         nn.functional.cross_entropy(outputs, torch.zeros(len(images), dtype=torch.long)).backward()
     found = ModelCheck(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        forward_flops_per_image=forward_flops / len(images),
-        train_flops_per_image=counter.get_total_flops() / len(images),
+        forward_flops_per_item=forward_flops / len(images),
+        train_flops_per_item=counter.get_total_flops() / len(images),
         ends_in_softmax=bool((outputs >= 0).all() and torch.allclose(outputs.sum(1), torch.ones(1), atol=1e-4)),
         has_dropout=not torch.equal(torch_state, torch.get_rng_state()),
         has_batch_norm=any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()),
@@ -106,7 +105,7 @@ def _inspect(
         try:
             model(images[:1])
         except ValueError:  # BatchNorm, with one value per channel.
-            found.trains_on_one_image = False
+            found.trains_on_one_row = False
         first, again = (_forward(model.eval(), images[:1], data, recipe, file) for _ in range(2))
     if not torch.allclose(first, again, equal_nan=True):
         raise UserError(

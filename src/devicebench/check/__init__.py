@@ -1,0 +1,1 @@
+"""A small batch through a task, before any long job."""

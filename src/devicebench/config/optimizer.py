@@ -1,0 +1,129 @@
+"""An experiment's optimizer and its schedule."""
+
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from devicebench.config import spellings
+from devicebench.config.base import Amount, Count, Fraction, PositiveAmount, PositiveCount, Section
+from devicebench.config.spellings import choice
+
+
+class Known(NamedTuple):
+    """One of torch.optim's, described here since a study is read without torch."""
+
+    class_name: str
+    lr: float
+    """PyTorch's default."""
+    keys: str
+
+
+OPTIMIZERS = {
+    "sgd": Known("SGD", 1e-3, "weight_decay momentum nesterov dampening"),
+    "adam": Known("Adam", 1e-3, "weight_decay betas eps amsgrad decoupled_weight_decay"),
+    "adamw": Known("AdamW", 1e-3, "weight_decay betas eps amsgrad"),
+    "adadelta": Known("Adadelta", 1.0, "weight_decay rho eps"),
+    "adafactor": Known("Adafactor", 1e-2, "weight_decay beta2_decay d"),
+    "adagrad": Known("Adagrad", 1e-2, "weight_decay lr_decay initial_accumulator_value eps"),
+    "adamax": Known("Adamax", 2e-3, "weight_decay betas eps"),
+    "asgd": Known("ASGD", 1e-2, "weight_decay lambd alpha t0"),
+    "muon": Known("Muon", 1e-3, "weight_decay momentum nesterov eps ns_steps adjust_lr_fn"),
+    "nadam": Known("NAdam", 2e-3, "weight_decay betas eps momentum_decay decoupled_weight_decay"),
+    "radam": Known("RAdam", 1e-3, "weight_decay betas eps decoupled_weight_decay"),
+    "rmsprop": Known("RMSprop", 1e-2, "weight_decay alpha eps momentum centered"),
+    "rprop": Known("Rprop", 1e-2, "etas step_sizes"),
+    "sparseadam": Known("SparseAdam", 1e-3, "betas eps"),
+}
+SCHEDULE_KEYS = {
+    "constant": {"warmup"},
+    "cosine": {"warmup", "eta_min"},
+    "one-cycle": {"pct_start", "div_factor", "final_div_factor"},
+    "step": {"warmup", "step_size", "gamma"},
+}
+
+
+class Named(Section):
+    """A choice by name, with PyTorch's arguments for it. Those left out keep PyTorch's defaults."""
+
+    name: str
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"name"}, exclude_none=True)
+
+    def refuse_others(self, keys: set[str]) -> None:
+        if foreign := sorted(set(self.options) - keys):
+            takes = ", ".join(sorted(keys))
+            raise ValueError(f"{self.name} has no '{foreign[0]}'; it takes {takes}. Remove it or change name.")
+
+
+class Optimizer(Named):
+    name: Annotated[str, Field(json_schema_extra={"enum": [*OPTIMIZERS]}), BeforeValidator(choice(*OPTIMIZERS))] = (
+        "adam"
+    )
+    lr: PositiveAmount = 1e-3
+    weight_decay: Amount | None = None
+    momentum: Fraction | None = None
+    nesterov: bool | None = None
+    betas: tuple[Fraction, Fraction] | None = None
+    eps: PositiveAmount | None = None
+    amsgrad: bool | None = None
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None
+    alpha: Amount | None = None
+    beta2_decay: Annotated[float, Field(le=0)] | None = None
+    centered: bool | None = None
+    d: Annotated[float, Field(ge=1)] | None = None
+    dampening: Amount | None = None
+    decoupled_weight_decay: bool | None = None
+    etas: tuple[Fraction, PositiveAmount] | None = None
+    initial_accumulator_value: Amount | None = None
+    lambd: Amount | None = None
+    lr_decay: Amount | None = None
+    momentum_decay: Amount | None = None
+    ns_steps: PositiveCount | None = None
+    rho: Fraction | None = None
+    step_sizes: tuple[PositiveAmount, PositiveAmount] | None = None
+    t0: Amount | None = None
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        value = super().expand(value)
+        name = spellings.folded(value.get("name")) if isinstance(value, dict) else None
+        if name == "lbfgs":
+            raise ValueError("LBFGS runs the model many times in a step, so its steps cannot be timed. Choose another.")
+        return {"lr": OPTIMIZERS[name].lr} | value if name in OPTIMIZERS else value
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        self.refuse_others({"lr", *OPTIMIZERS[self.name].keys.split()})
+        if self.name == "sgd" and self.nesterov and (not self.momentum or self.dampening):
+            raise ValueError("nesterov needs momentum, and no dampening. Add momentum: 0.9.")
+        return self
+
+
+class Schedule(Named):
+    name: Annotated[Literal["constant", "cosine", "one-cycle", "step"], BeforeValidator(choice(*SCHEDULE_KEYS))] = (
+        "constant"
+    )
+    warmup: Count | None = None
+    """Steps in which the rate rises from zero, before the curve starts."""
+    eta_min: Amount | None = None
+    pct_start: Annotated[float, Field(gt=0, lt=1)] | None = None
+    div_factor: PositiveAmount | None = None
+    final_div_factor: PositiveAmount | None = None
+    step_size: PositiveCount | None = None
+    """Epochs between decays. By default a third of the run."""
+    gamma: PositiveAmount | None = None
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {} if spellings.folded(value) == "none" else super().expand(value)
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        self.refuse_others(SCHEDULE_KEYS[self.name])
+        return self

@@ -1,0 +1,1 @@
+"""Finding, listing and opening datasets. Never imports torch."""

@@ -1,0 +1,1 @@
+"""Building or pulling the container image."""

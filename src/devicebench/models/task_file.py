@@ -1,0 +1,119 @@
+"""A task file's functions, each with the args that it names."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from devicebench.config.experiment import Recipe
+from devicebench.errors import UserError, brief, is_out_of_memory, suggest
+from devicebench.fast.randomness import seed_everything
+from devicebench.models.global_settings import own_settings_kept
+from devicebench.models.user_file import import_file, user_line
+from devicebench.models.weights import load_weights
+
+FUNCTIONS = {
+    "data": (),
+    "model": (),
+    "loss": ("model", "batch"),
+    "metrics": ("model", "batch"),
+    "summarize": ("means",),
+    "optimizer": ("model",),
+    "collate": ("items",),
+    "predict": ("model", "batch"),
+    "count": ("batch",),
+}
+"""With what each is given by position."""
+REQUIRED = ("data", "model", "loss")
+DATA_SEED = 0
+"""A random split must be the same in every repeat."""
+
+
+class TaskFile:
+    def __init__(self, recipe: Recipe) -> None:
+        assert recipe.task
+        self.path, self._recipe = Path(recipe.task), recipe
+        with own_settings_kept():
+            module, _ = import_file(self.path)
+        self.unit = str(getattr(module, "UNIT", "items"))
+        self.functions: dict[str, partial[Any]] = {}
+        for name, given in FUNCTIONS.items():
+            function: Any = getattr(module, name, None)
+            if _is_task_function(function):
+                self.functions[name] = self._with_args(name, function)
+            elif name in REQUIRED:
+                raise UserError(f"{self.path} has no function '{name}'. Add `def {name}({', '.join(given)}):`.")
+        named = {key for function in self.functions.values() for key in inspect.signature(function.func).parameters}
+        taken = {key for function in self.functions.values() for key in function.keywords}
+        for key in recipe.args.keys() - taken:
+            raise UserError(f"args: no function of {self.path.name} takes '{key}'. {suggest(key, named)}")
+
+    def _with_args(self, name: str, function: Callable[..., Any]) -> partial[Any]:
+        given, signature = FUNCTIONS[name], inspect.signature(function)
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        args = {key: value for key, value in self._recipe.args.items() if takes_any or key in signature.parameters}
+        ours = {"train": None} if name == "model" and "train" in signature.parameters else {}
+        try:
+            signature.bind(*given, **args, **ours)
+        except TypeError as error:
+            raise UserError(
+                f"{self.path.name}: {name}({', '.join(given)}) cannot be called ({error}). "
+                "Give each further parameter a default, or a value under args."
+            ) from None
+        return partial(function, **args)
+
+    @contextmanager
+    def running(self, what: str) -> Iterator[None]:
+        """Explains a failure by its line in the user's code."""
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            where = user_line(error, self.path) or f" in {self.path.name}"
+            raise UserError(f"{what} fails{where}: {brief(error)}. Mend the file, or its args.") from None
+
+    @own_settings_kept()
+    def data(self) -> tuple[Any, Any]:
+        seed_everything(DATA_SEED)
+        with self.running("data()"):
+            splits = self.functions["data"]()
+        if not (isinstance(splits, tuple | list) and len(splits) == 2):
+            raise UserError(f"data() of {self.path.name} must return two datasets: `return train, test`.")
+        for name, split in zip(("training", "test"), splits, strict=True):
+            indexable = hasattr(split, "__len__") and hasattr(split, "__getitem__")
+            if isinstance(split, DataLoader | IterableDataset | dict) or not indexable:
+                raise UserError(
+                    f"data() of {self.path.name} returns a {type(split).__name__} as its {name} set. Return a dataset "
+                    "with __len__ and __getitem__, so that every device can be given the same batches."
+                )
+            if not len(split):
+                raise UserError(f"data() of {self.path.name} returns an empty {name} set. Check how it splits.")
+        return splits[0], splits[1]
+
+    @own_settings_kept()
+    def model(self, train: Any, seed: int) -> nn.Module:
+        """Initial weights are drawn on the CPU, so a seed gives the same ones for every device and mode."""
+        make = self.functions["model"]
+        seed_everything(seed)
+        with self.running("model()"):
+            model = make(train=train) if "train" in inspect.signature(make).parameters else make()
+        if not isinstance(model, nn.Module):
+            raise UserError(f"model() of {self.path.name} gives a {type(model).__name__}. Return a torch.nn.Module.")
+        if self._recipe.weights:
+            load_weights(model, Path(self._recipe.weights))
+        return model.train()
+
+
+def _is_task_function(value: object) -> bool:
+    """Not `itertools.count`, or a module or an instance that happens to have one of the names."""
+    return (
+        inspect.isfunction(value) or isinstance(value, partial) or inspect.isfunction(getattr(value, "__wrapped__", 0))
+    )

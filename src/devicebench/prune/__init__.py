@@ -1,0 +1,1 @@
+"""Deleting the results that a study no longer names."""

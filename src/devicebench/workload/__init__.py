@@ -1,0 +1,1 @@
+"""A task on a device: what checking, tuning, training and evaluation all build."""
