@@ -11,10 +11,10 @@ from devicebench.study.resolve import cache_folder
 TRY_DEVICE = """
 import sys
 from devicebench.config.settings import Device
-from devicebench.devices.runtime import open_device, versions
+from devicebench.devices.runtime import open_device
 from devicebench.errors import UserError
 try:
-    print(", ".join(map(" ".join, versions(open_device(Device.model_validate(sys.argv[1])).device).items())))
+    print(", ".join(map(" ".join, open_device(Device.model_validate(sys.argv[1])).versions().items())))
 except UserError as error:
     sys.exit(str(error))
 """

@@ -96,9 +96,11 @@ class ModelCheck(Stored):
     data_signature: list[float] = []
     """Sums over a few items, by which a job knows that it has the data that was checked."""
     draws_on_host: bool = False
-    """The forward pass uses Python's or NumPy's random numbers, which tracing would freeze."""
+    """The forward pass draws Python's or NumPy's random numbers, or changes a Python value, which tracing would freeze."""
     cuda_problem: str | None = None
     unfollowed_imports: list[str] = []
+    task_functions: dict[str, list[str]] = {}
+    """Those that a task file defines, each with the names of the arguments that it is given by keyword."""
     notes: list[str] = []
     """What was guessed or adapted, such as a last layer that was replaced."""
     cautions: list[str] = []
@@ -168,6 +170,10 @@ class Scored(Record):
     test_accuracy: float | None = None
     metrics: dict[str, float] = {}
     """Every metric by name, the loss and the accuracy among them. Empty if training was stopped."""
+
+    @property
+    def scores_text(self) -> str:
+        return ", ".join(f"test {name} {value:.4g}" for name, value in self.metrics.items())
 
     def set_metrics(self, metrics: dict[str, float]) -> None:
         self.metrics, self.test_loss = metrics, metrics["loss"]

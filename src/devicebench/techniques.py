@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 
+class StepsAside(ValueError):
+    """A technique does not suit this model, optimizer or data. The message says why."""
+
+
 class Chosen(Enum):
     ALWAYS = "Wherever it works"
     """Never timed: it holds for the whole process, or only leaves work out."""
@@ -19,7 +23,8 @@ class Need(Enum):
     ONE_DEVICE = "it is not used on several devices"
     FIXED_SHAPES = "it needs batches of one shape, and these vary or hold text"
     WHOLE_BATCHES = "it is not used with micro_batches"
-    NO_HOST_DRAWS = "it would freeze the random numbers that the model draws in Python"
+    NO_HOST_STATE = "it would freeze the random numbers that the model draws, or the values that it changes, in Python"
+    LOADER = "the batches need no loader"
     CONVOLUTIONS = "the model has no convolutions"
 
 
@@ -43,6 +48,8 @@ class Technique:
     """The kinds of device that it is for."""
     needs: tuple[Need, ...] = ()
     changes: tuple[Change, ...] = ()
+    excludes: tuple[str, ...] = ()
+    """Techniques that it does not go with."""
     setup_seconds: float = 0.0
     """What a trial must be able to afford beyond its steps."""
     remark: str = ""
@@ -65,8 +72,15 @@ _ROWS = [
     ),
     Technique(
         "resident",
-        "the training set is read once and kept, on the device where its shapes allow; otherwise it is read ahead",
+        "the training set is read once and kept, on the device if its items share their shapes",
         Chosen.ALWAYS,
+        changes=(Change.BATCHES,),
+    ),
+    Technique(
+        "prefetch",
+        "other processes make the batches ahead of the step",
+        Chosen.UNLESS_SLOWER,
+        needs=(Need.LOADER,),
         changes=(Change.BATCHES,),
     ),
     Technique("fused_optimizer", "one kernel updates all parameters", Chosen.ALWAYS),
@@ -78,7 +92,7 @@ _ROWS = [
         "the whole step is captured once and replayed",
         Chosen.UNLESS_SLOWER,
         kinds=("cuda",),
-        needs=(Need.ONE_DEVICE, Need.FIXED_SHAPES, Need.WHOLE_BATCHES, Need.NO_HOST_DRAWS),
+        needs=(Need.ONE_DEVICE, Need.FIXED_SHAPES, Need.WHOLE_BATCHES, Need.NO_HOST_STATE),
         changes=(Change.DROPOUT_MASKS,),
     ),
     Technique(
@@ -98,7 +112,7 @@ _ROWS = [
         "pool_first",
         "max pooling runs before a ReLU that precedes it, so the ReLU sees fewer values",
         Chosen.ALWAYS,
-        needs=(Need.CONVOLUTIONS, Need.NO_HOST_DRAWS),
+        needs=(Need.CONVOLUTIONS, Need.NO_HOST_STATE),
         changes=(Change.FORWARD,),
     ),
     Technique(
@@ -106,16 +120,28 @@ _ROWS = [
         "wide convolutions on small images run as products of spectra, with less arithmetic",
         Chosen.IF_FASTER,
         kinds=("cpu",),  # cuDNN has its own.
-        needs=(Need.CONVOLUTIONS, Need.FIXED_SHAPES, Need.NO_HOST_DRAWS),
+        needs=(Need.CONVOLUTIONS, Need.FIXED_SHAPES, Need.NO_HOST_STATE),
         changes=(Change.FORWARD, Change.MEMORY),
+        excludes=("bf16", "fp16"),  # It rounds several times.
         remark="its GFLOP/s count direct convolutions, some of which it does with less arithmetic",
     ),
     Technique(
         "pad_channels",
         "narrow convolutions are padded with zeros to the vector width",
         Chosen.IF_FASTER,
-        needs=(Need.CONVOLUTIONS, Need.NO_HOST_DRAWS),
+        needs=(Need.CONVOLUTIONS, Need.NO_HOST_STATE),
         changes=(Change.FORWARD,),
+    ),
+    Technique(
+        "traced_passes",
+        "the forward and backward passes are recorded once, and then run without Python and autograd",
+        Chosen.IF_FASTER,
+        kinds=("cpu",),
+        needs=(Need.ONE_DEVICE, Need.FIXED_SHAPES, Need.WHOLE_BATCHES, Need.NO_HOST_STATE),
+        changes=(Change.FORWARD,),
+        excludes=("fp16", "cuda_graph"),
+        setup_seconds=0.5,
+        remark="its forward and backward passes are one trace, which counts as backward",
     ),
     Technique(
         "compile",
@@ -123,6 +149,7 @@ _ROWS = [
         Chosen.IF_FASTER,
         needs=(Need.ONE_DEVICE, Need.FIXED_SHAPES),
         changes=(Change.DROPOUT_MASKS,),
+        excludes=("traced_passes",),
         setup_seconds=90.0,
         remark="the compiler fuses operators within each pass",
     ),
@@ -132,3 +159,8 @@ TECHNIQUES = {technique.name: technique for technique in _ROWS}
 
 def that_change(change: Change) -> set[str]:
     return {technique.name for technique in _ROWS if change in technique.changes}
+
+
+def prefetch_workers(asked: int, threads: int) -> int:
+    """Never fewer than the baseline was given."""
+    return max(asked, min(threads, 4))

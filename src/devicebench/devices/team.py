@@ -13,7 +13,7 @@ import torch
 from torch import distributed, nn
 
 from devicebench.config.settings import Device
-from devicebench.devices.runtime import Opened, clock
+from devicebench.devices.runtime import Opened
 from devicebench.errors import UserError
 
 PR_SET_PDEATHSIG = 1
@@ -66,14 +66,12 @@ class Team:
     def join(cls, device: Device, opened: Opened) -> Self:
         if device.parallel != "ddp":
             return cls(opened, device.parallel)
-        on_gpu = device.kind == "cuda"
-        # With gloo beside NCCL, host values are exchanged without waiting for the GPU.
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=PATIENCE)
+        distributed.init_process_group(opened.process_group_backend, timeout=PATIENCE)
         return cls(opened, "ddp", distributed.get_rank(), distributed.get_world_size())
 
     def leave(self) -> None:
         if self.parallel == "ddp":
-            self.meet()
+            self.barrier()
             distributed.destroy_process_group()
 
     @property
@@ -86,9 +84,9 @@ class Team:
 
     def wrap(self, module: nn.Module, has_unused_parameters: bool) -> nn.Module:
         if self.parallel == "dp":
-            return nn.DataParallel(module, self.opened.gpu_indices)
-        gpus = [self.opened.device] if self.opened.gpu_indices else None
-        return nn.parallel.DistributedDataParallel(module, gpus, find_unused_parameters=has_unused_parameters)
+            return nn.DataParallel(module, self.opened.driven)
+        # With no device_ids it leaves the batch as it is, which is on the device already.
+        return nn.parallel.DistributedDataParallel(module, find_unused_parameters=has_unused_parameters)
 
     def mean(self, values: torch.Tensor) -> torch.Tensor:
         """Over the ranks, of a tensor on the CPU."""
@@ -96,7 +94,7 @@ class Team:
             distributed.all_reduce(values)
         return values / self.ranks
 
-    def leaders(self, value: int) -> int:
+    def broadcast(self, value: int) -> int:
         """The first rank's value."""
         if self.parallel != "ddp":
             return value
@@ -104,14 +102,12 @@ class Team:
         distributed.broadcast(shared, src=0)
         return int(shared)
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         self.mean(torch.zeros(1))
 
     def clock(self) -> float:
         """The time, once every device of the run has finished."""
-        for index in self.opened.gpu_indices if self.parallel == "dp" else []:
-            clock(torch.device("cuda", index))
         if self.parallel == "ddp":
-            clock(self.opened.device)
-            self.meet()
-        return clock(self.opened.device)
+            self.opened.clock()
+            self.barrier()
+        return self.opened.clock()

@@ -1,22 +1,24 @@
 """How fast a trained model answers."""
 
 import numpy as np
-import torch
 
-from devicebench.devices.runtime import median_seconds
+from devicebench.devices.clock import median_seconds
+from devicebench.fast.nested import mapped
 from devicebench.workload.predict import Predictor
 
 SECONDS = 0.1
 
 
-def measure_inference(predictor: Predictor, images: np.ndarray) -> tuple[float, float]:
-    """Seconds for one image, and images per second at the training batch size.
+def measure_inference(predictor: Predictor, rows: int) -> tuple[float, float]:
+    """The seconds that a batch of so many rows takes eagerly, from the host to the host, and its units of work."""
+    task = predictor.task
+    held_out, items = task.held_out(np.arange(rows) % task.info.test_count)
 
-    Both run from uint8 images on the host to classes on the host, eagerly.
-    """
+    def answer() -> None:
+        mapped(
+            lambda leaf: leaf.cpu() if hasattr(leaf, "cpu") else leaf,
+            task.predict(predictor.model, predictor.on_device(held_out)),
+        )
 
-    def seconds_for(count: int) -> float:
-        batch = torch.from_numpy(images[np.arange(count) % len(images)])
-        return median_seconds(lambda: predictor.forward(batch).argmax(1).cpu(), predictor.device, SECONDS)
-
-    return seconds_for(1), predictor.batch_size / seconds_for(predictor.batch_size)
+    with predictor.evaluating():
+        return median_seconds(answer, predictor.device, SECONDS), items

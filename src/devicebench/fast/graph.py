@@ -2,19 +2,21 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from devicebench.fast.batches import Batch
+from devicebench.fast.nested import leaves, mapped, shapes
 
-Work = Callable[[Sequence[torch.Tensor]], torch.Tensor]
+Work = Callable[[Any], torch.Tensor]
 Body = Callable[[], None]
 Recorder = Callable[[Body], Body]
 
 
 class Replay:
-    def __init__(self, work: Work, example: Sequence[torch.Tensor], device: torch.device, recorder: Recorder) -> None:
-        self._inputs = [tensor.to(device, copy=True) for tensor in example]
+    def __init__(self, work: Work, example: Any, device: torch.device, recorder: Recorder) -> None:
+        self._inputs = mapped(lambda tensor: tensor.to(device, copy=True), example)
+        self._buffers = leaves(self._inputs)
         self._output = torch.zeros((), device=device)
 
         def body() -> None:
@@ -22,17 +24,17 @@ class Replay:
 
         self._run = recorder(body)
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        for static, tensor in zip(self._inputs, tensors, strict=True):
+    def __call__(self, tensors: Any) -> torch.Tensor:
+        for static, tensor in zip(self._buffers, leaves(tensors), strict=True):
             static.copy_(tensor, non_blocking=True)
         self._run()
         return self._output.clone()
 
 
-def replays(work: Work, examples: Sequence[Batch], device: torch.device) -> dict[int, Replay]:
-    """By batch size. `work` must have run on the examples before, and making the replays may run it again."""
+def replays(work: Work, examples: Sequence[Any], device: torch.device) -> dict[object, Replay]:
+    """By their shapes. `work` must have run on the examples before, and making the replays may run it again."""
     recorder = _cuda_recorder(device) if device.type == "cuda" else lambda body: body
-    return {batch.size: Replay(work, batch.tensors, device, recorder) for batch in examples}
+    return {shapes(example): Replay(work, example, device, recorder) for example in examples}
 
 
 def _cuda_recorder(device: torch.device) -> Recorder:

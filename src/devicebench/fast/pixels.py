@@ -1,9 +1,13 @@
 """torchvision's usual transforms, on a whole batch at once."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
+import numpy as np
 import torch
 from torch.nn import functional
+
+from devicebench.fast.order import Order
 
 Values = float | Sequence[float]
 
@@ -21,6 +25,15 @@ class Pixels:
     def __call__(self, images: torch.Tensor, layout: torch.memory_format = torch.contiguous_format) -> torch.Tensor:
         scaled = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=layout).div_(255)
         return scaled.sub_(self._mean).div_(self._std) if self._normalizes else scaled
+
+
+@lru_cache(maxsize=1)  # A run of steps asks for one epoch in many stretches.
+def draws_for(order: Order, epoch: int, padding: int, flip: bool) -> np.ndarray:
+    """A row per image, in the epoch's order: its index, the crop's top and left, and whether it flips."""
+    index, random = order.shuffled(epoch)
+    top, left = random.integers(0, 2 * padding + 1, (2, len(index)))
+    flipped = random.integers(0, 1 + flip, len(index))
+    return np.stack([index, top, left, flipped], axis=1)
 
 
 def crop_and_flip(images: torch.Tensor, draws: torch.Tensor, padding: int) -> torch.Tensor:

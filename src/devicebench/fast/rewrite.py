@@ -10,15 +10,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from devicebench.fast import fourier
+from devicebench.fast.randomness import random_state_kept
+from devicebench.techniques import StepsAside
 
 VECTOR_WIDTH = 8
 RELUS = {nn.ReLU, functional.relu, torch.relu, "relu"}
 MAX_POOLS = {nn.MaxPool2d, functional.max_pool2d, torch.max_pool2d}
 PER_CHANNEL = RELUS | MAX_POOLS | {nn.AvgPool2d, functional.avg_pool2d, nn.Tanh, torch.tanh, nn.Sigmoid, torch.sigmoid}
-
-
-class NotRewritable(Exception):
-    pass
 
 
 class ViewsAsReshapes(TorchFunctionMode):
@@ -58,7 +56,7 @@ class Tracer(fx.Tracer):
 
     def create_node(self, *arguments: Any, **keywords: Any) -> fx.Node:
         if self._contexts() != self._outside:
-            raise NotRewritable("tracing would lose the no_grad or autocast in the model's forward")
+            raise StepsAside("tracing would lose the no_grad or autocast in the model's forward")
         return super().create_node(*arguments, **keywords)
 
 
@@ -66,17 +64,20 @@ def rewritten(model: nn.Module, names: list[str], images: torch.Tensor) -> nn.Mo
     """The model as traced in its present mode, training or not, with the named rewrites for images like these."""
     backward_hooks = any(module._backward_hooks or module._backward_pre_hooks for module in model.modules())
     if backward_hooks or model._forward_hooks or model._forward_pre_hooks:
-        raise NotRewritable("tracing would lose the model's hooks")
+        raise StepsAside("tracing would lose the model's hooks")
     before = torch.get_rng_state()
     traced = fx.GraphModule(model, Tracer().trace(model))
     if not torch.equal(before, torch.get_rng_state()):
         torch.set_rng_state(before)
-        raise NotRewritable("tracing would freeze random numbers that the model draws")
+        raise StepsAside("tracing would freeze random numbers that the model draws")
     for name in names:
         if not REWRITES[name](traced, images):
-            raise NotRewritable(f"the model has no layers that {name} applies to")
+            raise StepsAside(f"the model has no layers that {name} applies to")
     traced.recompile()
-    return traced
+    # A loss may use the model's own methods and attributes, which a trace lacks. The copy shares all of its tensors.
+    faster = copy.copy(model)
+    faster.forward = traced.forward
+    return faster
 
 
 def _operation(traced: fx.GraphModule, node: fx.Node) -> object:
@@ -124,7 +125,7 @@ def _pool_first(traced: fx.GraphModule, images: torch.Tensor) -> bool:
 def _fourier_conv(traced: fx.GraphModule, images: torch.Tensor) -> bool:
     """A layer's gain depends on the size of its input, which a pass through a copy of the model shows."""
     rehearsal = fx.Interpreter(copy.deepcopy(traced), garbage_collect_values=False)
-    with torch.no_grad(), torch.random.fork_rng([images.device] if images.is_cuda else []):
+    with torch.no_grad(), random_state_kept(images.device):
         rehearsal.run(images[:2])
     values = dict(zip(traced.graph.nodes, rehearsal.env.values(), strict=True))
     room = fourier.MOST_KEPT_BYTES

@@ -7,9 +7,10 @@ from collections.abc import Callable
 def learning_rates(
     name: str,
     lr: float,
-    epochs: int,
+    epochs: float,
     steps_per_epoch: int,
     *,
+    warmup: int = 0,
     eta_min: float = 0.0,
     pct_start: float = 0.3,
     div_factor: float = 25.0,
@@ -17,8 +18,11 @@ def learning_rates(
     step_size: int | None = None,
     gamma: float = 0.1,
 ) -> Callable[[int], float]:
-    """The curves of PyTorch's CosineAnnealingLR and OneCycleLR, per step, and of its StepLR, per epoch."""
-    steps = epochs * steps_per_epoch
+    """The curves of PyTorch's CosineAnnealingLR and OneCycleLR, per step, and of its StepLR, per epoch.
+
+    In the first `warmup` steps the rate rises evenly to `lr`. The cosine then spans the steps that are left.
+    """
+    steps = round(epochs * steps_per_epoch)
     period = (step_size or math.ceil(epochs / 3)) * steps_per_epoch
     first, top = lr / div_factor, pct_start * steps - 1
 
@@ -29,13 +33,14 @@ def learning_rates(
 
     curves: dict[str, Callable[[int], float]] = {
         "constant": lambda step: lr,
-        "cosine": lambda step: _half_cosine(lr, eta_min, step / steps),
+        "cosine": lambda step: _half_cosine(lr, eta_min, (step - warmup) / max(1, steps - warmup)),
         "one-cycle": one_cycle,
         "step": lambda step: lr * gamma ** (step // period),
     }
     if name not in curves:
         raise ValueError(f"'{name}' is not a schedule. Choose from: {', '.join(curves)}.")
-    return curves[name]
+    curve = curves[name]
+    return lambda step: lr * (step + 1) / warmup if step < warmup else curve(step)
 
 
 def _half_cosine(start: float, end: float, progress: float) -> float:

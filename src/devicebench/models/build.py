@@ -14,7 +14,7 @@ from devicebench.models.global_settings import own_settings_kept
 from devicebench.models.reference import MODELS, Shape
 from devicebench.models.user_file import find_in_file, user_line
 from devicebench.models.weights import load_weights
-from devicebench.records import DatasetInfo, ModelCheck
+from devicebench.records import DatasetInfo
 
 
 @own_settings_kept()
@@ -84,12 +84,3 @@ def _from_torchvision(name: str, arguments: dict[str, Any], shape: Shape, classe
     if shape[0] == 1:  # As if the grey image were repeated in all three channels.
         first.in_channels, first.weight = 1, nn.Parameter(first.weight.detach().sum(1, keepdim=True))
     return model
-
-
-def refuse_batches_of_one(recipe: Recipe, data: DatasetInfo, check: ModelCheck, devices: int) -> None:
-    sizes = {min(recipe.batch_size, data.train_count), data.train_count % recipe.batch_size} - {0}
-    if recipe.epochs and not check.trains_on_one_row and min(sizes) < 2 * devices:
-        raise UserError(
-            f"{data.train_count} images in batches of {recipe.batch_size} leave a device with one image, on which "
-            f"the BatchNorm of {recipe.model} cannot train. Choose another batch_size."
-        )

@@ -6,9 +6,10 @@ import torch
 from torch.nn import functional
 
 from devicebench.config.settings import Device
-from devicebench.devices.runtime import clock, half_precision, median_seconds, open_device, seconds_of
+from devicebench.devices.clock import clock, median_seconds, seconds_of
+from devicebench.devices.runtime import Opened, open_device
 from devicebench.errors import UserError
-from devicebench.fast.step import HALF_TYPES
+from devicebench.fast.forward import HALF_TYPES
 from devicebench.records import Probe, SweepPoint
 
 ROWS, INNER, COLUMNS = 10_000, 1_000, 2_000
@@ -27,7 +28,7 @@ def probe(spec: Device) -> Probe:
     )
     started = time.perf_counter()
     opened = open_device(spec.model_copy(update={"count": 1}))
-    device, on_gpu = opened.device, spec.kind == "cuda"
+    device, on_gpu = opened.device, opened.is_accelerator
     ready = clock(device)
     a, b = left.to(device), right.to(device)
     uploaded = clock(device)
@@ -50,9 +51,9 @@ def probe(spec: Device) -> Probe:
         )
     sweep = _sweep(device)
     matmul_flops = max(2 * ROWS * INNER * COLUMNS / min(warm), *(2 * point.size**3 / point.seconds for point in sweep))
-    ceiling = {"fp32": max(matmul_flops, _convolution_flops(device, torch.float32))}
-    if half := half_precision(device):
-        ceiling[half] = _convolution_flops(device, HALF_TYPES[half])
+    ceiling = {"fp32": max(matmul_flops, _convolution_flops(opened, torch.float32))}
+    if half := opened.half_precision():
+        ceiling[half] = _convolution_flops(opened, HALF_TYPES[half])
     return Probe(
         hardware=opened.hardware,
         context_seconds=ready - started if on_gpu else None,
@@ -97,9 +98,9 @@ def _sweep_point(size: int, device: torch.device) -> SweepPoint:
     return SweepPoint(size=size, seconds=seconds, seconds_with_transfer=moved)
 
 
-def _convolution_flops(device: torch.device, dtype: torch.dtype) -> float:
+def _convolution_flops(opened: Opened, dtype: torch.dtype) -> float:
     """A wide convolution can beat matmul: on CPUs by its library, on GPUs by TF32, which is on by default."""
-    count, channels, side = (256 if device.type == "cuda" else 8), 256, 28
+    device, count, channels, side = opened.device, (256 if opened.is_accelerator else 8), 256, 28
     images = torch.randn(count, channels, side, side).to(device, dtype, memory_format=torch.channels_last)
     weight = torch.randn(channels, channels, 3, 3).to(device, dtype, memory_format=torch.channels_last)
     seconds = min(seconds_of(lambda: functional.conv2d(images, weight), device) for _ in range(6))

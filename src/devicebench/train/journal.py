@@ -65,10 +65,9 @@ def _write_events(folder: Path, run: Run) -> None:
     per_epoch = {
         "train/loss": epoch.train_loss,
         "train/epoch_seconds": epoch.seconds,
-        "test/loss": epoch.test_loss,
-        "test/accuracy": epoch.test_accuracy,
+        **{f"test/{name}": value for name, value in epoch.metrics.items()},
     }
-    scalars += [(tag, epoch.epoch, value) for tag, value in per_epoch.items() if value is not None]
+    scalars += [(tag, epoch.epoch, value) for tag, value in per_epoch.items()]
     buffer = io.BytesIO()
     writer = RecordWriter(buffer)
     writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())

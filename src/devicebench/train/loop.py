@@ -12,24 +12,26 @@ from devicebench.devices.team import Team
 from devicebench.errors import UserError
 from devicebench.fast import TrainStep
 from devicebench.records import Epoch
+from devicebench.workload.workload import Workload
 
 LOG_EVERY_STEPS = 100
 PROGRESS_SECONDS = 15.0
+LOSS_SECONDS = 2.0
 
 
 class Pace:
-    """Ends an epoch when its time is up, and shows progress during a long one.
+    """Ends an epoch when its time is up or its loss is no longer finite, and shows progress during a long one.
 
-    It looks at the host's clock at steps that the first rank chooses, so that all ranks stop together,
-    and never waits for a GPU. That is good enough to decide by; nothing is measured with it.
+    It looks at the host's clock at steps that the first rank chooses, so that all ranks stop together, and waits for
+    a GPU only once in some seconds, to see a loss. That is good enough to decide by; nothing is measured with it.
     """
 
     def __init__(self, team: Team, seconds_left: float, steps: int, say: Callable[[str], None]) -> None:
         self._team, self._seconds_left, self._steps, self._say = team, seconds_left, steps, say
-        self._started = self._said = time.perf_counter()
+        self._started = self._said = self._saw_loss = time.perf_counter()
         self._next_look = 1
 
-    def is_up(self, done: int) -> bool:
+    def is_up(self, done: int, loss: torch.Tensor) -> bool:
         if done < self._next_look or done == self._steps:
             return False
         now = time.perf_counter()
@@ -37,51 +39,63 @@ class Pace:
             self._said = now
             self._say(f"step {done} of {self._steps}")
         spent = now - self._started
-        wait = min((self._seconds_left - spent) / 2, spent, PROGRESS_SECONDS / 2)
-        ahead = self._team.leaders(math.ceil(wait * done / spent) if wait > 0 else 0)
+        wait = min((self._seconds_left - spent) / 2, spent, LOSS_SECONDS)
+        if now - self._saw_loss > LOSS_SECONDS:
+            self._saw_loss = now
+            wait = wait if loss.isfinite() else 0
+        ahead = self._team.broadcast(math.ceil(wait * done / spent) if wait > 0 else 0)
         self._next_look = done + ahead
         return ahead == 0
 
 
 def run_epoch(
-    step: TrainStep,
-    epoch: int,
-    learning_rate: Callable[[int], float],
-    team: Team,
-    seconds_left: float = math.inf,
-    say: Callable[[str], None] = print,
+    work: Workload, step: TrainStep, epoch: int, seconds_left: float = math.inf, say: Callable[[str], None] = print
 ) -> Epoch:
     """`epoch` counts from 0. Losses stay on the device until the clock has stopped."""
-    steps = len(step.batches)
-    losses = torch.zeros(steps, device=step.device)
-    sizes: list[int] = []
+    team, steps, learning_rate = work.team, work.steps_of(epoch), work.learning_rates(step)
+    losses = torch.zeros(len(steps), device=step.device)
+    items: list[float] = []
+    rows = 0
     team.opened.forget_peak_memory()
     meter = NoiseMeter(team.family, team.opened.gpu_uuids)
 
     started = team.clock()
-    pace = Pace(team, seconds_left, steps, lambda text: say(f"epoch {epoch + 1}, {text}"))
-    for number, batch in enumerate(step.batches.epoch(epoch)):
-        losses[number] = step(batch, learning_rate(epoch * steps + number))
-        sizes.append(batch.size)
-        if pace.is_up(number + 1):
+    pace = Pace(team, seconds_left, len(steps), lambda text: say(f"epoch {epoch + 1}, {text}"))
+    for done, batch in enumerate(step.batches.steps(steps.start, steps.stop)):
+        losses[done] = loss = step(batch, learning_rate(steps.start + done))
+        items.append(batch.items)
+        rows += batch.size
+        if pace.is_up(done + 1, loss):
             break
     seconds = team.clock() - started
 
     noise = meter.read()
-    measured = team.mean(losses[: len(sizes)].cpu().double())
-    numbered = dict(enumerate(measured.tolist(), start=epoch * steps + 1))
-    for number, loss in numbered.items():
-        if not math.isfinite(loss):
-            raise UserError(
-                f"the loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch + 1}, at step "
-                f"{number}. Lower the optimizer's lr, or normalize the images."
-            )
+    numbered = dict(enumerate(team.mean(losses[: len(items)].cpu().double()).tolist(), start=steps.start + 1))
+    _refuse_divergence(numbered, epoch)
     return Epoch(
         epoch=epoch + 1,
         seconds=seconds,
-        images=sum(sizes),
-        complete=len(sizes) == steps,
-        train_loss=fmean(numbered.values(), sizes),
+        rows=rows,
+        items=sum(items),
+        share=work.share(len(items), rows),
+        complete=len(items) == len(steps),
+        train_loss=fmean(numbered.values(), items if any(items) else None),
         step_losses={number: loss for number, loss in numbered.items() if number % LOG_EVERY_STEPS == 0},
         noise=noise,
     )
+
+
+def _refuse_divergence(losses: dict[int, float], epoch: int) -> None:
+    for number, loss in losses.items():
+        if math.isfinite(loss):
+            continue
+        what = "NaN" if math.isnan(loss) else "infinite"
+        if number == 1:
+            raise UserError(
+                f"the loss is {what} at the first step, before any update. Look for NaN or infinity in the data and "
+                "the starting weights, and for a division by zero, a log or a root in the model and its loss."
+            )
+        raise UserError(
+            f"the loss became {what} in epoch {epoch + 1}, at step {number}. Lower the optimizer's lr, set "
+            "grad_clip, or look for NaN and very large values in the data."
+        )

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from statistics import median
 
-from devicebench.devices.runtime import clock
+from devicebench.devices.clock import clock
 from devicebench.devices.team import Team
 from devicebench.fast import TrainStep
 
@@ -13,7 +13,7 @@ SECONDS = 0.2
 
 def measure_phases(step: TrainStep, team: Team, step_seconds: float) -> dict[str, float]:
     """Seconds per step by phase. It trains on, so the weights must have been saved."""
-    count = team.leaders(max(1, min(MOST_STEPS, int(SECONDS / step_seconds))))
+    count = team.broadcast(max(1, min(MOST_STEPS, int(SECONDS / step_seconds))))
     steps: list[dict[str, float]] = []
     last = clock(step.device)
 
@@ -24,7 +24,7 @@ def measure_phases(step: TrainStep, team: Team, step_seconds: float) -> dict[str
         last = now
 
     unmarked, step.mark = step.mark, mark
-    for _, batch in zip(range(count), step.batches.epoch(0), strict=False):
+    for batch in step.batches.steps(0, min(count, step.batches.order.steps or len(step.batches))):
         steps.append(defaultdict(float))
         mark("loading")
         step(batch)

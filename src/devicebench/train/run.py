@@ -1,26 +1,23 @@
 """One run, from an empty or interrupted folder to its record."""
 
-import importlib
 import io
 import math
-import time
 from pathlib import Path
 
 import numpy as np
 
-from devicebench.devices.runtime import open_device, versions
-from devicebench.devices.team import Team, die_with_launcher, launch, own_rank
-from devicebench.fast import TrainStep, learning_rates
+from devicebench.devices.team import die_with_launcher, launch, own_rank
+from devicebench.fast import TrainStep
 from devicebench.fast.randomness import seed_everything
 from devicebench.files import locked, write_whole
 from devicebench.models.weights import plain_weights, save_whole
-from devicebench.records import Epoch, Plan, Run
+from devicebench.records import Epoch, Run
 from devicebench.study.layout import RUN_OUTPUTS, RUN_RECORD, WEIGHTS, WITNESS
 from devicebench.study.model import Cell, Study
 from devicebench.train import journal
 from devicebench.train.loop import run_epoch
 from devicebench.train.phases import measure_phases
-from devicebench.workload.predict import loss_and_accuracy
+from devicebench.workload.setup import set_up
 from devicebench.workload.workload import Workload
 
 
@@ -42,24 +39,8 @@ def train(study: Study, cell: Cell, repeat: int) -> None:
 
 def _train(study: Study, cell: Cell, repeat: int, folder: Path) -> None:
     device, seed = study.devices[cell.device].settings, study.seed + repeat
-    plan = Plan.read(study.layout.plan(cell.folder)) if cell.is_tuned else None
-    techniques = plan.techniques if plan else []
-    # Both import the compiler, and imports are no part of set-up.
-    if device.parallel == "ddp" or "compile" in techniques:
-        importlib.import_module("torch._dynamo")
-
-    started = time.perf_counter()
-    team = Team.join(device, open_device(device, own_rank() or 0))
-    opening_seconds = team.clock() - started
-    work = Workload.of(study, cell.experiment, team)
-    model = work.model(seed)
-    started = team.clock()
-    step = (
-        work.step(model, work.batches(seed, techniques if plan else None), techniques)
-        if work.experiment.epochs
-        else None
-    )
-    model.to(work.device)
+    work, model, step, plan, setup_seconds = set_up(study, cell, seed)
+    team = work.team
     run = Run(
         **cell.model_dump(exclude={"evaluations"}),
         repeat=repeat,
@@ -70,25 +51,28 @@ def _train(study: Study, cell: Cell, repeat: int, folder: Path) -> None:
             "device": device.model_dump(mode="json"),
         },
         hardware=team.opened.hardware,
-        versions=versions(work.device),
+        versions=team.opened.versions(),
         image=study.image.label if study.image else None,
-        dataset=work.data.info,
+        dataset=work.task.info,
         model=work.check,
         plan=plan,
-        setup_seconds=opening_seconds + team.clock() - started,
+        unit=work.task.unit,
+        setup_seconds=setup_seconds,
+        planned_epochs=work.steps / work.epoch_steps,
         epochs=[],
     )
     if step:
-        run = _train_epochs(work, step, run, folder, device.time_limit or math.inf)
+        with work.task.running("training"):
+            run = _train_epochs(work, step, run, folder, device.time_limit or math.inf)
     if team.leads:
         save_whole(plain_weights(model), folder / WEIGHTS)
         witness = io.BytesIO()
-        np.save(witness, work.predictor(model, techniques).witness(work.data.test.images).numpy())
+        np.save(witness, work.predictor(model, plan.techniques if plan else []).witness().numpy())
         write_whole(folder / WITNESS, witness.getvalue())
-    team.meet()
+    team.barrier()
     if step:
         last = run.epochs[-1]
-        run.phase_seconds = measure_phases(step, team, last.seconds / math.ceil(last.rows / work.experiment.batch_size))
+        run.phase_seconds = measure_phases(step, team, last.seconds / math.ceil(last.rows / work.order.batch_size))
     if team.leads:
         run.write(folder / RUN_RECORD)
         (folder / journal.RESUME).unlink(missing_ok=True)
@@ -96,7 +80,7 @@ def _train(study: Study, cell: Cell, repeat: int, folder: Path) -> None:
 
 
 def _train_epochs(work: Workload, step: TrainStep, run: Run, folder: Path, time_limit: float) -> Run:
-    team, recipe = work.team, work.experiment
+    team = work.team
 
     def say(text: str) -> None:
         if team.leads:
@@ -107,36 +91,31 @@ def _train_epochs(work: Workload, step: TrainStep, run: Run, folder: Path, time_
         step.restore(state)
         run.resumed_after.append(len(run.epochs))
         say(f"resuming after epoch {len(run.epochs)}")
-    team.meet()
+    team.barrier()
     if team.leads:
         journal.clear(folder, resuming=bool(earlier))
-    rates = learning_rates(
-        recipe.schedule.name, recipe.optimizer.lr, recipe.epochs, len(step.batches), **recipe.schedule.options
-    )
-    for number in range(len(run.epochs), recipe.epochs):
+    for number in range(len(run.epochs), work.epochs):
         seconds_left = time_limit - sum(epoch.seconds for epoch in run.epochs)
-        if team.leaders(seconds_left <= 0 or not all(epoch.complete for epoch in run.epochs)):
+        if team.broadcast(seconds_left <= 0 or not all(epoch.complete for epoch in run.epochs)):
             break
         # Seeded anew each epoch, dropout needs no saved state to resume exactly.
         seed_everything(int(np.random.SeedSequence([run.seed, number, team.rank]).generate_state(1)[0]))
-        epoch = run_epoch(step, number, rates, team, seconds_left, say)
-        epoch.items, epoch.share = epoch.rows, epoch.rows / run.dataset.train_count
+        epoch = run_epoch(work, step, number, seconds_left, say)
         run.epochs.append(epoch)
         run.peak_memory_bytes = max(run.peak_memory_bytes or 0, team.opened.peak_memory_bytes())
         if team.leads:
             if epoch.complete:
-                logits = work.predictor(step.model, step.techniques).logits(work.data.test.images)
-                epoch.test_loss, epoch.test_accuracy = loss_and_accuracy(logits, work.data.test.labels)
-            journal.note_epoch(folder, run, step, keep_all=recipe.checkpoints == "all")
-        say(_progress(epoch, recipe.epochs))
-        team.meet()
-    if sum(epoch.complete for epoch in run.epochs) < recipe.epochs:
+                epoch.set_metrics(work.predictor(step.model, step.techniques).scores().metrics)
+            journal.note_epoch(folder, run, step, keep_all=work.experiment.checkpoints == "all")
+        say(_progress(epoch, work))
+        team.barrier()
+    if sum(epoch.complete for epoch in run.epochs) < work.epochs:
         run.status = "timed"
     return run
 
 
-def _progress(epoch: Epoch, epochs: int) -> str:
-    start = f"epoch {epoch.epoch}/{epochs}, {epoch.seconds:.2f} s, loss {epoch.train_loss:.3f}"
-    if epoch.test_accuracy is None:
-        return f"{start}, stopped by time_limit after {epoch.rows:,} images"
-    return f"{start}, test accuracy {epoch.test_accuracy:.1%}"
+def _progress(epoch: Epoch, work: Workload) -> str:
+    start = f"epoch {epoch.epoch}/{work.epochs}, {epoch.seconds:.2f} s, loss {epoch.train_loss:.3f}"
+    if not epoch.complete:
+        return f"{start}, stopped by time_limit after {epoch.items:,.0f} {work.task.unit}"
+    return f"{start}, {epoch.scores_text}"

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from statistics import median
 
-from devicebench.devices.runtime import clock
+from devicebench.devices.clock import clock
 from devicebench.fast import Batch, TrainStep
 
 ROUNDS = 7
@@ -15,18 +15,19 @@ TURN_SECONDS = 0.04
 class Contender:
     def __init__(self, step: TrainStep) -> None:
         self._step = step
-        self._batches = self._full_batches()
         self.step_seconds = self.time(1)
 
     def _full_batches(self) -> Iterator[Batch]:
-        order = self._step.batches.order
-        epochs = itertools.chain.from_iterable(map(self._step.batches.epoch, itertools.count()))
-        return (batch for batch in epochs if batch.size == min(order.batch_size, order.count))
+        source = self._step.batches
+        while True:
+            yield from source.steps(0, max(1, source.order.count // source.order.batch_size))
 
     def time(self, steps: int) -> float:
-        batches = list(itertools.islice(self._batches, steps))
+        """Per step, with its loading. Every turn takes the same batches, since their shapes may vary."""
+        batches = self._full_batches()
+        next(batches)  # Starting a loader happens once an epoch.
         started = clock(self._step.device)
-        for batch in batches:
+        for batch in itertools.islice(batches, steps):
             # With no learning rate the work is the same, and the weights cannot diverge.
             self._step(batch, 0.0)
         return (clock(self._step.device) - started) / steps

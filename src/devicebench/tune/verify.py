@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,11 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from devicebench.data.prepared import Split
-from devicebench.devices.runtime import clock, without_tf32
+from devicebench.devices.clock import clock
+from devicebench.devices.runtime import without_tf32
+from devicebench.fast.nested import to_device
 from devicebench.fast.randomness import seed_everything
-from devicebench.fast.step import HALF_TYPES
-from devicebench.workload.predict import spread_over
+from devicebench.fast.updates import host_copy
+from devicebench.techniques import Change, StepsAside, that_change
+from devicebench.workload.task import spread_over
 from devicebench.workload.workload import Workload
 
 CPU_BATCH = 8
@@ -32,7 +35,7 @@ Steps = list[tuple[float, list[torch.Tensor]]]
 """Per step: the loss, and the change of the parameters and of the buffers."""
 
 
-class Differs(Exception):
+class Differs(StepsAside):
     pass
 
 
@@ -43,18 +46,17 @@ class Verifier:
     """
 
     def __init__(self, work: Workload) -> None:
-        size = work.experiment.batch_size
-        # Large models are slow on a CPU, where no technique freezes the size of a batch.
-        size = min(size, CPU_BATCH) if work.device.type == "cpu" else size
-        split = work.data.train
-        count = min(len(split.labels), 2 * size + max(2, size // 2))
-        index = spread_over(len(split.labels), count - (count > size > 1 and count % size == 1))
-        self._work = replace(
-            work,
-            experiment=work.experiment.model_copy(update={"batch_size": size}),
-            data=replace(work.data, train=Split(split.images[index], split.labels[index])),
-        )
-        self._scale = work.experiment.batch_size / size
+        # Large models are slow on a CPU, and no technique there depends on how large a batch is.
+        size = work.order.batch_size
+        if not work.team.opened.is_accelerator:
+            size = min(size, max(CPU_BATCH, 2 * work.order.micro_batches))
+        count = min(work.order.count, 2 * size + max(2 * work.order.micro_batches, size // 2))
+        if count > size > 1 and count % size == 1:  # BatchNorm cannot train on one row.
+            count -= 1
+        task = work.task.trained_on(spread_over(work.order.count, count))
+        self._work = replace(work, task=task, order=replace(work.order, count=count, batch_size=size, steps=None))
+        self._scale = work.order.batch_size / size
+        self._set_mode = self._steadiest_mode()
         self.step_seconds = math.inf
         """A rough time for a step at the real batch size, under the techniques last checked."""
         self._weights: list[list[torch.Tensor]] = []
@@ -62,7 +64,7 @@ class Verifier:
 
     def verify(self, techniques: Sequence[str]) -> None:
         loss, update = self._errors(self._steps(techniques))
-        if any(name in HALF_TYPES for name in techniques):
+        if that_change(Change.PRECISION).intersection(techniques):
             # 16 bits change small gradients, and loss scaling skips steps: there we ask for finite values.
             loss_limit, update_limit = HALF_LOSS_TOLERANCE, sys.float_info.max
         elif loss <= LOSS_TOLERANCE and update <= UPDATE_TOLERANCE:
@@ -95,32 +97,66 @@ class Verifier:
         """With dropout on, a model may take paths that `verify` does not. Making a step runs it."""
         self._work.step(self._work.model(seed=0), self._work.batches(0, techniques), techniques)
 
+    def _steadiest_mode(self) -> Callable[[nn.Module], None]:
+        """The one nearest to training that draws no random numbers. If all do, every step gets the same seed."""
+        work = self._work
+        if not work.check.has_dropout:
+            return _dropout_layers_off
+        source, model = work.batches(0, []), work.model(seed=0).to(work.device)
+        for set_mode in (_dropout_layers_off, _only_statistics_on):
+            set_mode(model.train())
+            losses = []
+            with suppress(Exception), torch.no_grad():  # A loss may work in training mode alone.
+                for seed in range(2):
+                    batch = source.decode(to_device(source.examples()[0].tensors, work.device), torch.contiguous_format)
+                    seed_everything(seed)
+                    losses.append(work.task.loss(model, batch).item())
+                if math.isclose(*losses, rel_tol=1e-6):
+                    return set_mode
+        return _dropout_layers_off
+
     def _steps(self, techniques: Sequence[str], jitter: float = 0.0) -> Steps:
         work = self._work
-        model = work.model(seed=0).eval()
-        for module in model.modules():
-            if isinstance(module, nn.modules.batchnorm._NormBase | nn.RNNBase):
-                module.train()
+        model = work.model(seed=0)
+        self._set_mode(model)
+        parameters = len(list(model.parameters()))
         results = []
         with without_tf32():
             step = work.step(model, work.batches(0, techniques), techniques)
-            parameters = len(list(model.parameters()))
             for number, batch in enumerate(step.batches.epoch(0)):
                 if number == len(self._weights):
-                    self._weights.append(step.state()["model"])
+                    self._weights.append([host_copy(tensor) for tensor in step.model_tensors()])
                 weights = list(self._weights[number])
                 if jitter:
                     weights[:parameters] = [
                         each * (1 + jitter * torch.randn(each.shape)) for each in weights[:parameters]
                     ]
-                step.restore(step.state() | {"model": weights})
+                with torch.no_grad():
+                    for tensor, weight in zip(step.model_tensors(), weights, strict=True):
+                        tensor.copy_(weight)
                 seed_everything(number)
                 started = clock(work.device)
-                loss = step(batch, work.experiment.optimizer.lr / 2**number).item()
+                loss = step(batch, step.base_lr / 2**number).item()
                 if number == 0 and not jitter:
                     self.step_seconds = (clock(work.device) - started) * self._scale
-                pairs = zip(step.state()["model"], weights, strict=True)
-                changes = [(after.float() - before.float()).flatten() for after, before in pairs]
+                pairs = zip(step.model_tensors(), weights, strict=True)
+                # A mask of infinities has not changed, though infinity less itself is NaN.
+                changes = [
+                    (after.detach().cpu().float() - before.float()).masked_fill(before.isinf(), 0).flatten()
+                    for after, before in pairs
+                ]
                 groups = [changes[:parameters], changes[parameters:]]
                 results.append((loss, [torch.cat(group) for group in groups if group]))
         return results
+
+
+def _dropout_layers_off(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.eval()
+
+
+def _only_statistics_on(model: nn.Module) -> None:
+    """cuDNN's recurrent layers have no backward pass in evaluation mode."""
+    for module in model.modules():
+        module.training = isinstance(module, nn.modules.batchnorm._NormBase | nn.RNNBase)

@@ -1,68 +1,93 @@
-"""A model's answers for held-out images."""
+"""A model's answers for held-out rows."""
 
-from collections.abc import Iterable
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from devicebench.config.experiment import Normalize, Recipe
 from devicebench.devices.runtime import without_tf32
 from devicebench.errors import UserError
-from devicebench.fast.pixels import Pixels
-from devicebench.fast.step import forward_context, layout_of
-from devicebench.records import DatasetInfo
+from devicebench.fast.forward import forward_context, layout_of
+from devicebench.fast.randomness import random_state_kept, seed_everything
+from devicebench.workload.task import Task, spread_over
 
-WITNESS_IMAGES = 64
-
-
-def pixels_for(recipe: Recipe, data: DatasetInfo, device: torch.device) -> Pixels:
-    normalize = recipe.normalize or Normalize()
-    if {len(normalize.mean), len(normalize.std)} - {1, data.channels}:
-        raise UserError(
-            f"normalize: the images have {data.channels} channel(s). Give mean and std one value, or one for each."
-        )
-    return Pixels(device, normalize.mean, normalize.std)
+WITNESS_ROWS = 64
 
 
-def spread_over(count: int, wanted: int) -> np.ndarray:
-    """A fixed subset that takes from every class, even where images are sorted by class."""
-    return np.linspace(0, count - 1, min(count, wanted)).round().astype(np.int64)
+class Scores(NamedTuple):
+    metrics: dict[str, float]
+    confusion: Counter[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Predictor:
+    task: Task
     model: nn.Module
-    pixels: Pixels
     device: torch.device
-    batch_size: int
-    techniques: Iterable[str] = ()
+    techniques: Sequence[str] = ()
 
-    @torch.no_grad()
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        with forward_context(self.techniques, self.device):
-            return self.model(self.pixels(images.to(self.device), layout_of(self.techniques)))
+    @property
+    def batch_size(self) -> int:
+        """What a forward pass of training takes, and so is known to fit."""
+        return math.ceil(self.task.experiment.batch_size / self.task.experiment.micro_batches)
 
-    def logits(self, images: np.ndarray, subset: np.ndarray | None = None) -> torch.Tensor:
-        """Each image once, in evaluation mode."""
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Seeded, for models that draw random numbers even then."""
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
-        index = np.arange(len(images)) if subset is None else subset
-        parts = np.split(index, range(self.batch_size, len(index), self.batch_size))
-        logits = torch.cat([self.forward(torch.from_numpy(images[part])).float() for part in parts]).cpu()
-        for module, training in modes:
-            module.training = training
-        return logits
+        try:
+            with torch.no_grad(), random_state_kept(self.device), self.task.running("evaluation"):
+                seed_everything(0)
+                with forward_context(self.techniques, self.device):
+                    yield
+        finally:
+            for module, training in modes:
+                module.training = training
 
-    def witness(self, images: np.ndarray) -> torch.Tensor:
-        """Logits by which a checkpoint can be recognised on any device."""
+    def on_device(self, held_out: Any) -> Any:
+        return self.task.decode(held_out, self.device, layout_of(self.techniques))
+
+    def _batches(self, rows: np.ndarray) -> Iterator[tuple[Any, float]]:
+        for start in range(0, len(rows), self.batch_size):
+            held_out, count = self.task.held_out(rows[start : start + self.batch_size])
+            yield self.on_device(held_out), count
+
+    def scores(self, rows: np.ndarray | None = None) -> Scores:
+        """Each row of the test set once, unless some are named."""
+        sums: dict[str, list[float]] = defaultdict(list)
+        counts: dict[str, float] = defaultdict(float)
+        confusion: Counter[tuple[int, int]] = Counter()
+        with self.evaluating():
+            for batch, count in self._batches(np.arange(self.task.info.test_count) if rows is None else rows):
+                if not count:
+                    continue
+                found = self.task.assess(self.model, batch)
+                confusion.update(found.confusion)
+                for name, mean in found.means.items():
+                    sums[name].append(mean * count)
+                    counts[name] += count
+            if not counts:
+                raise UserError("count() gives 0 for the whole test set, so there is nothing to score. Mend it.")
+            # Rounded, so that 27 of 30 reach a target of 90% however they fall into batches.
+            means = {name: float(f"{sum(sums[name]) / counts[name]:.14g}") for name in sums}
+            return Scores(self.task.summarize(means), confusion)
+
+    def outputs(self, rows: np.ndarray) -> torch.Tensor:
+        with self.evaluating():
+            return torch.cat([self.task.witness(self.model, batch).float() for batch, _ in self._batches(rows)]).cpu()
+
+    @property
+    def witness_rows(self) -> np.ndarray:
+        return spread_over(self.task.info.test_count, WITNESS_ROWS)
+
+    def witness(self) -> torch.Tensor:
+        """Outputs by which a checkpoint can be recognised on any device."""
         with without_tf32():
-            return self.logits(images, spread_over(len(images), WITNESS_IMAGES))
-
-
-def loss_and_accuracy(logits: torch.Tensor, labels: np.ndarray) -> tuple[float, float]:
-    targets = torch.from_numpy(labels)
-    return nn.functional.cross_entropy(logits.double(), targets).item(), (
-        logits.argmax(1) == targets
-    ).double().mean().item()
+            return self.outputs(self.witness_rows)

@@ -1,86 +1,137 @@
-"""An experiment's model, batches and step on one device: what tuning, training and evaluation all build."""
+"""An experiment's model, batches and step on one device."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
+import numpy as np
 import torch
 from torch import nn
 
-from devicebench.config.experiment import Experiment, Normalize
-from devicebench.config.optimizer import OPTIMIZERS
-from devicebench.data.prepared import Prepared, open_prepared
+from devicebench.config.experiment import Experiment
+from devicebench.data.prepared import open_prepared
 from devicebench.devices.team import Team
 from devicebench.errors import UserError
-from devicebench.fast import Batches, TrainStep
-from devicebench.fast.batches import BatchSource
+from devicebench.fast import TrainStep, learning_rates
 from devicebench.fast.order import Order
-from devicebench.fast.step import HALF_TYPES
-from devicebench.models.build import build_model, refuse_batches_of_one
+from devicebench.fast.source import BatchSource
 from devicebench.records import ModelCheck
 from devicebench.study.model import Study
 from devicebench.study.recipe import confirm_unchanged
-from devicebench.train.startup import optimizer_class
-from devicebench.workload.loader import LoaderBatches
-from devicebench.workload.predict import Predictor, pixels_for
+from devicebench.techniques import Change, that_change
+from devicebench.workload.classifier import Classifier
+from devicebench.workload.predict import Predictor
+from devicebench.workload.task import Task
+from devicebench.workload.user_task import UserTask
+
+
+def open_task(study: Study, name: str) -> Task:
+    confirm_unchanged(study, name)
+    experiment = study.experiments[name].settings
+    if experiment.dataset:
+        return Classifier(experiment, open_prepared(study.prepared_entry(experiment.dataset)))
+    return UserTask(experiment)
+
+
+def order_of(task: Task) -> Order:
+    recipe = task.experiment
+    return Order(task.info.train_count, recipe.batch_size, micro_batches=recipe.micro_batches, steps=recipe.steps)
+
+
+def refuse_parts_of_one_row(task: Task, check: ModelCheck, devices: int) -> None:
+    order = order_of(task)
+    smallest = min(order.share(step).size for step in order.example_steps())
+    if task.experiment.trains and not check.trains_on_one_row and smallest < 2 * devices * order.micro_batches:
+        raise UserError(
+            f"{order.count} rows in batches of {order.batch_size} leave a forward pass with one row, on which the "
+            "model cannot train, as with BatchNorm. Choose another batch_size."
+        )
 
 
 @dataclass(frozen=True)
 class Workload:
-    experiment: Experiment
-    data: Prepared
+    task: Task
     check: ModelCheck
     team: Team
+    order: Order
+    """But for the seed."""
 
     @classmethod
     def of(cls, study: Study, name: str, team: Team) -> Self:
-        confirm_unchanged(study, name)
-        experiment, check = study.experiments[name].settings, ModelCheck.read(study.check(name))
-        if check.cuda_problem and team.opened.gpu_indices:
+        check = ModelCheck.read(study.check(name))
+        if check.cuda_problem and team.opened.is_accelerator:
             raise UserError(check.cuda_problem)
-        data = open_prepared(study.prepared_entry(experiment.dataset))
-        refuse_batches_of_one(experiment, data.info, check, max(team.ranks, len(team.opened.gpu_indices)))
-        return cls(experiment, data, check, team)
+        task = open_task(study, name)
+        if check.data_signature and not _are_close(task.signature(), check.data_signature):
+            raise UserError(
+                f"data() of '{name}' gives other data than when it was checked. List all that it reads under files, "
+                "and take its random numbers from a seeded or global generator."
+            )
+        refuse_parts_of_one_row(task, check, max(team.ranks, len(team.opened.driven)))
+        return cls(task, check, team, replace(order_of(task), rank=team.rank, ranks=team.ranks))
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.task.experiment
 
     @property
     def device(self) -> torch.device:
         return self.team.opened.device
 
+    @property
+    def steps(self) -> int:
+        return self.experiment.steps or (self.experiment.epochs or 0) * self.order.epoch_steps
+
+    @property
+    def epoch_steps(self) -> int:
+        """A run of `steps` is scored, saved and timed in stretches, each of which counts as an epoch."""
+        if steps := self.experiment.steps:
+            return self.experiment.evaluate_every or max(1, steps // 10)
+        return self.order.epoch_steps
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil(self.steps / self.epoch_steps)
+
+    def steps_of(self, epoch: int) -> range:
+        return range(epoch * self.epoch_steps, min(self.steps, (epoch + 1) * self.epoch_steps))
+
+    def share(self, steps: int, rows: int) -> float:
+        """Of a whole epoch."""
+        return steps / self.epoch_steps if self.experiment.steps else rows / self.order.count
+
+    def learning_rates(self, step: TrainStep) -> Callable[[int], float]:
+        schedule = self.experiment.schedule
+        epochs = self.steps / self.epoch_steps
+        return learning_rates(schedule.name, step.base_lr, epochs, self.epoch_steps, **schedule.options)
+
     def model(self, seed: int) -> nn.Module:
-        return build_model(self.experiment, self.data.info, seed)
+        return self.task.model(seed)
 
     def batches(self, seed: int, techniques: Sequence[str] | None) -> BatchSource:
         """Without techniques, those of `baseline`."""
-        recipe, split = self.experiment, self.data.train
-        shared = {
-            "seed": seed,
-            **recipe.augment.model_dump(),
-            "rank": self.team.rank,
-            "ranks": self.team.ranks,
-        }
-        if techniques is None:
-            order = Order(len(split.labels), recipe.batch_size, **shared)
-            return LoaderBatches(split, order, self.device, recipe.normalize, recipe.workers)
-        shared |= (recipe.normalize or Normalize()).model_dump()
-        resident = "resident" in techniques
-        return Batches(split.images, split.labels, recipe.batch_size, device=self.device, resident=resident, **shared)
+        return self.task.batches(replace(self.order, seed=seed), self.device, techniques)
 
     def step(self, model: nn.Module, batches: BatchSource, techniques: Sequence[str]) -> TrainStep:
         wrap = partial(self.team.wrap, has_unused_parameters=self.check.has_unused_parameters)
         return TrainStep(
             model,
             batches,
-            optimizer_class(OPTIMIZERS[self.experiment.optimizer.name].class_name),
-            self.experiment.optimizer.options,
+            *self.task.optimizer(model),
             techniques=techniques,
-            label_smoothing=self.experiment.label_smoothing,
+            loss=self.task.loss,
+            grad_clip=self.experiment.grad_clip,
             wrap=wrap if self.team.parallel else None,
         )
 
     def predictor(self, model: nn.Module, techniques: Sequence[str] = (), *, half: bool = False) -> Predictor:
         """On the model's device, in fp32 unless `half`."""
-        device = next(model.parameters()).device
-        used = [name for name in techniques if half or name not in HALF_TYPES]
-        pixels = pixels_for(self.experiment, self.data.info, device)
-        return Predictor(model, pixels, device, self.experiment.batch_size, used)
+        used = [name for name in techniques if half or name not in that_change(Change.PRECISION)]
+        return Predictor(self.task, model, next(model.parameters()).device, used)
+
+
+def _are_close(first: list[float], second: list[float]) -> bool:
+    """Another count of threads, or another CPU, may round the data's preparation differently."""
+    return len(first) == len(second) and np.allclose(first, second, rtol=1e-3, atol=1e-3)

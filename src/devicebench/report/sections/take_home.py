@@ -1,60 +1,122 @@
 """Each cell's plan, and the lines that give it in the reader's own script."""
 
+from pathlib import PurePath
 from typing import Any
 
 from devicebench.aggregate.comparison import Comparison
 from devicebench.config.optimizer import OPTIMIZERS
 from devicebench.records import Run
 from devicebench.report.blocks import Block, Bullets, Code, Details, Text
-from devicebench.techniques import TECHNIQUES
+from devicebench.techniques import TECHNIQUES, Change, prefetch_workers, that_change
 
 
 def plans(comparison: Comparison) -> list[Block]:
     blocks: list[Block] = []
     for cell in comparison.timed:
-        if plan := cell.runs[0].plan:
-            used = [f"{name}: {TECHNIQUES[name].text}" for name in plan.techniques]
-            dropped = [f"Not {name}: {reason}" for name, reason in plan.dropped.items()]
-            one = [Text("These lines drive one of the devices.")] * (cell.device.count > 1)
-            title = comparison.label(cell) + ", pinned" * plan.pinned
-            blocks.append(Details(title, [Bullets(used + dropped), *one, Code(lines_for(cell.runs[0]), "python")]))
+        if not (plan := cell.runs[0].plan):
+            continue
+        used = [f"{name}: {TECHNIQUES[name].text}" for name in plan.techniques]
+        parts: list[Block] = [Bullets(used + [f"Not {name}: {reason}" for name, reason in plan.dropped.items()])]
+        if cell.device.count > 1:
+            parts.append(Text("These lines drive one of the devices."))
+        title = f"{comparison.label(cell)}, pinned" if plan.pinned else comparison.label(cell)
+        blocks.append(Details(title, [*parts, Code(lines_for(cell.runs[0]), "python")]))
     return blocks
 
 
 def lines_for(run: Run) -> str:
     assert run.plan
     recipe = run.settings["experiment"]
-    source = {"device": run.settings["device"]["kind"], "seed": run.seed, **(recipe["normalize"] or {})}
-    source |= {key: value for key, value in recipe["augment"].items() if value}
-    source |= {} if "resident" in run.plan.techniques else {"resident": False}
+    source = {"device": run.settings["device"]["kind"], "seed": run.seed}
+    if recipe.get("micro_batches", 1) > 1:
+        source["micro_batches"] = recipe["micro_batches"]
+    if recipe.get("steps"):
+        source["steps"] = recipe["steps"]
+    lines = _task_start(run, source) if recipe.get("task") else _classifier_start(run, source)
+
+    techniques = [name for name in run.plan.techniques if name not in that_change(Change.BATCHES)]
     optimizer, options = _named(recipe["optimizer"])
-    schedule, shape = _named(recipe["schedule"])
-    smoothing = f", label_smoothing={recipe['label_smoothing']}" * bool(recipe["label_smoothing"])
-    techniques = [name for name in run.plan.techniques if name != "resident"]
-    scheduled = schedule != "constant"
-    rates = f"{schedule!r}, {options['lr']}, {recipe['epochs']}, len(batches){_keywords(shape)}"
-    return "\n".join(
-        [
-            "import torch",
-            f"from devicebench.fast import Batches, TrainStep{', learning_rates' * scheduled}",
-            "",
-            "# Yours: model, labels, and images as uint8 (count, height, width, channels).",
-            f"batches = Batches(images, labels, {recipe['batch_size']}{_keywords(source)})",
-            f"techniques = {techniques}",
-            f"optimizer, options = torch.optim.{OPTIMIZERS[optimizer].class_name}, {options}",
-            f"step = TrainStep(model, batches, optimizer, options, techniques=techniques{smoothing})",
-            *[f"rate = learning_rates({rates})"] * scheduled,
-            f"for epoch in range({recipe['epochs']}):",
-            *(
-                ["    for number, batch in enumerate(batches.epoch(epoch), epoch * len(batches)):"]
-                if scheduled
-                else ["    for batch in batches.epoch(epoch):"]
-            ),
-            f"        loss = step(batch{', rate(number)' * scheduled})",
-            *["model.to(memory_format=torch.contiguous_format)  # For its view(...), outside the step."]
-            * ("reshape_views" in techniques),
-        ]
-    )
+    if "optimizer" in run.model.task_functions:
+        lines.append(f"optimizer, options = lambda _: {_task_function(run, 'optimizer')}(model), {{}}")
+    else:
+        lines.append(f"optimizer, options = torch.optim.{OPTIMIZERS[optimizer].class_name}, {options}")
+    extras = _keywords({key: recipe[key] for key in ("label_smoothing", "grad_clip") if recipe.get(key)})
+    if recipe.get("task"):
+        extras += f", loss={_task_function(run, 'loss')}"
+    lines += [
+        f"techniques = {techniques}",
+        f"step = TrainStep(model, batches, optimizer, options, techniques=techniques{extras})",
+        *_loop(run),
+    ]
+    if "reshape_views" in techniques:
+        lines.append("model.to(memory_format=torch.contiguous_format)  # For its view(...), outside the step.")
+    return "\n".join(lines)
+
+
+def _classifier_start(run: Run, source: dict[str, Any]) -> list[str]:
+    assert run.plan
+    recipe = run.settings["experiment"]
+    source = source | (recipe["normalize"] or {}) | {key: value for key, value in recipe["augment"].items() if value}
+    if "resident" not in run.plan.techniques:
+        source["resident"] = False
+    return [
+        "import torch",
+        "from devicebench.fast import Batches, TrainStep, learning_rates",
+        "",
+        "# Yours: model, labels, and images as uint8 (count, height, width, channels).",
+        f"batches = Batches(images, labels, {recipe['batch_size']}{_keywords(source)})",
+    ]
+
+
+def _task_start(run: Run, source: dict[str, Any]) -> list[str]:
+    assert run.plan
+    recipe, functions = run.settings["experiment"], run.model.task_functions
+    if "resident" in run.plan.techniques:
+        source = source | {"resident": True}
+    if "prefetch" in run.plan.techniques:
+        source = source | {"workers": prefetch_workers(recipe["workers"], run.hardware.threads)}
+    own = "".join(f", {name}={_task_function(run, name)}" for name in ("collate", "count") if name in functions)
+    lines = [
+        "from functools import partial",
+        "from importlib import import_module",
+        "",
+        "import torch",
+        "from devicebench.fast import DatasetBatches, TrainStep, learning_rates, seed_everything",
+        "",
+        f"task = import_module({PurePath(recipe['task']).stem!r})",
+        "seed_everything(0)",
+        f"train, test = task.data({_task_keywords(run, 'data')})",
+        f"seed_everything({run.seed})",
+        f"model = task.model({_task_keywords(run, 'model')}).train()",
+    ]
+    if recipe["weights"]:
+        lines.append(f"# Load {PurePath(recipe['weights']).name!r} into it here.")
+    return [*lines, f"batches = DatasetBatches(train, {recipe['batch_size']}{own}{_keywords(source)})"]
+
+
+def _loop(run: Run) -> list[str]:
+    recipe = run.settings["experiment"]
+    name, shape = _named(recipe["schedule"])
+    length, steps = f"{recipe['epochs']}, len(batches)", f"{recipe['epochs']} * len(batches)"
+    if steps_given := recipe.get("steps"):
+        stretch = round(steps_given / run.planned_epochs)
+        length, steps = f"{steps_given} / {stretch}, {stretch}", str(steps_given)
+    return [
+        f"rate = learning_rates({name!r}, step.base_lr, {length}{_keywords(shape)})",
+        f"for number, batch in enumerate(batches.steps(0, {steps})):",
+        "    loss = step(batch, rate(number))",
+    ]
+
+
+def _task_keywords(run: Run, function: str) -> str:
+    values = {key: repr(value) for key, value in run.settings["experiment"]["args"].items()} | {"train": "train"}
+    given = run.model.task_functions[function]
+    return ", ".join(f"{key}={values[key]}" if key.isidentifier() else f"**{{{key!r}: {values[key]}}}" for key in given)
+
+
+def _task_function(run: Run, function: str) -> str:
+    keywords = _task_keywords(run, function)
+    return f"partial(task.{function}, {keywords})" if keywords else f"task.{function}"
 
 
 def _named(section: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -1,0 +1,62 @@
+"""From a dataset's items to batches, with each item's random numbers decided by its own seed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from devicebench.fast.randomness import Seeder
+from devicebench.fast.source import Loaded
+
+Collate = Callable[[list[Any]], Any]
+Count = Callable[[Any], Any]
+SEED_STRIDE = 2_654_435_761
+"""Odd, so that no two items of an epoch share a seed."""
+
+
+def epoch_seed(seed: int, epoch: int) -> int:
+    return int(np.random.SeedSequence([seed, epoch, 1]).generate_state(1)[0])
+
+
+class ItemReader:
+    """Indexed by an epoch's seed and a list of items, so that a DataLoader can hand whole batches to its workers."""
+
+    def __init__(self, dataset: Any, collate: Collate | None = None, count: Count | None = None) -> None:
+        self.dataset, self.collate, self.count = dataset, collate or default_collate, count
+        self._item_seeder, self._collate_seeder = Seeder(dataset), Seeder(collate)
+        self._has_own_collate = collate is not None
+
+    @property
+    def items_draw(self) -> bool:
+        """As far as it has read."""
+        return self._item_seeder.draws
+
+    @property
+    def collate_draws(self) -> bool:
+        return self._collate_seeder.draws
+
+    def items(self, seed: int, indices: Sequence[int]) -> list[Any]:
+        def read() -> list[Any]:
+            if self.items_draw:
+                return [seeded(index) for index in indices]
+            if whole := getattr(self.dataset, "__getitems__", None):  # As a DataLoader would.
+                return list(whole(list(indices)))
+            return [self.dataset[index] for index in indices]
+
+        def seeded(index: int) -> Any:
+            self._item_seeder.seed(seed + index * SEED_STRIDE)
+            return self.dataset[index]
+
+        return self._item_seeder.run(read)
+
+    def __getitem__(self, key: tuple[int, Sequence[int]]) -> Loaded:
+        seed, indices = key
+        items = self.items(seed, indices)
+
+        def collate() -> Any:
+            self._collate_seeder.seed(~seed + indices[0] * SEED_STRIDE)
+            return self.collate(list(items))
+
+        batch = self._collate_seeder.run(collate) if self._has_own_collate else default_collate(items)
+        return batch, float(self.count(batch)) if self.count else None

@@ -1,0 +1,84 @@
+"""Image classification, on a prepared dataset."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from devicebench.config.experiment import Experiment, Normalize
+from devicebench.data.prepared import Prepared, Split
+from devicebench.errors import UserError
+from devicebench.fast import Batches
+from devicebench.fast.forward import class_scores, classification_loss
+from devicebench.fast.order import Order
+from devicebench.fast.pixels import Pixels
+from devicebench.fast.source import BatchSource
+from devicebench.models.build import build_model
+from devicebench.workload.pictures import PictureBatches
+from devicebench.workload.task import Assessment, Task
+
+
+class Classifier(Task):
+    unit = "images"
+
+    def __init__(self, experiment: Experiment, data: Prepared) -> None:
+        self.experiment, self.info, self.train, self.test = experiment, data.info, data.train, data.test
+        self._normalize = experiment.normalize or Normalize()
+        if {len(self._normalize.mean), len(self._normalize.std)} - {1, self.info.channels}:
+            raise UserError(
+                f"normalize: the images have {self.info.channels} channel(s). "
+                "Give mean and std one value, or one for each."
+            )
+        self._pixels: dict[torch.device, Pixels] = {}
+
+    def model(self, seed: int) -> nn.Module:
+        return build_model(self.experiment, self.info, seed)
+
+    def batches(self, order: Order, device: torch.device, techniques: Sequence[str] | None) -> BatchSource:
+        if techniques is None:
+            return PictureBatches(self.train, self.experiment, order, device)
+        options = order.options | self._normalize.model_dump() | self.experiment.augment.model_dump()
+        return Batches(
+            self.train.images, self.train.labels, device=device, resident="resident" in techniques, **options
+        )
+
+    def resident_bytes(self) -> int:
+        return self.train.images.nbytes
+
+    def trained_on(self, rows: np.ndarray) -> Self:
+        task = copy.copy(self)
+        task.train = Split(self.train.images[rows], self.train.labels[rows])
+        return task
+
+    def loss(self, model: nn.Module, batch: Any) -> torch.Tensor:
+        return classification_loss(model, batch, self.experiment.label_smoothing)
+
+    def held_out(self, rows: np.ndarray) -> tuple[Any, float]:
+        return (torch.from_numpy(self.test.images[rows]), torch.from_numpy(self.test.labels[rows])), len(rows)
+
+    def decode(self, held_out: Any, device: torch.device, layout: torch.memory_format) -> Any:
+        """The labels stay on the host, as inference has none to move."""
+        if device not in self._pixels:
+            self._pixels[device] = Pixels(device, self._normalize.mean, self._normalize.std)
+        images, labels = held_out
+        return self._pixels[device](images.to(device), layout), labels
+
+    def assess(self, model: nn.Module, batch: Any) -> Assessment:
+        logits, labels = self.witness(model, batch).cpu().double(), batch[1]
+        predicted = logits.argmax(1)
+        means = {"loss": nn.functional.cross_entropy(logits, labels), "accuracy": (predicted == labels).double().mean()}
+        pairs = list(zip(labels.tolist(), predicted.tolist(), strict=True))
+        return Assessment({name: mean.item() for name, mean in means.items()}, pairs)
+
+    def predict(self, model: nn.Module, batch: Any) -> torch.Tensor:
+        return self.witness(model, batch).argmax(1)
+
+    def witness(self, model: nn.Module, batch: Any) -> torch.Tensor:
+        images, _ = batch
+        return class_scores(model(images), len(images))
+
+    def changed_predictions(self, witness: torch.Tensor, reference: torch.Tensor) -> int:
+        return int((witness.argmax(1) != reference.argmax(1)).sum())

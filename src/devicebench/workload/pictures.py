@@ -1,0 +1,53 @@
+"""The image batches of `baseline`, made as people make them: one PIL image at a time, through a DataLoader."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from PIL import Image
+from torch.utils.data import default_collate
+from torchvision import transforms
+from torchvision.transforms import functional
+
+from devicebench.config.experiment import Experiment
+from devicebench.data.prepared import Split
+from devicebench.fast.datasets import Loader
+from devicebench.fast.order import Order
+from devicebench.fast.pixels import draws_for
+from devicebench.fast.source import BatchSource, Loaded
+
+
+class Pictures:
+    """Indexed by rows of `draws_for`, so that crops and flips are those of every other mode."""
+
+    def __init__(self, split: Split, experiment: Experiment) -> None:
+        self.images = split.images[..., 0] if split.images.shape[3] == 1 else split.images
+        self.labels = split.labels
+        self.padding = experiment.augment.crop
+        steps = [transforms.ToTensor()]
+        if normalize := experiment.normalize:
+            # A bare number costs torchvision less per image than a list of one.
+            mean, std = (each[0] if len(each) == 1 else each for each in (normalize.mean, normalize.std))
+            steps.append(transforms.Normalize(mean, std))
+        self.transform = transforms.Compose(steps)
+
+    def picture(self, index: int, top: int, left: int, flipped: int) -> tuple[torch.Tensor, int]:
+        image = Image.fromarray(self.images[index])
+        if self.padding:
+            image = functional.crop(functional.pad(image, self.padding), top, left, image.height, image.width)
+        if flipped:
+            image = functional.hflip(image)
+        return self.transform(image), int(self.labels[index])
+
+    def __getitem__(self, draws: list[list[int]]) -> Loaded:
+        return default_collate([self.picture(*draw) for draw in draws]), None
+
+
+class PictureBatches(BatchSource):
+    def __init__(self, split: Split, experiment: Experiment, order: Order, device: torch.device) -> None:
+        super().__init__(order, device)
+        self._augment = experiment.augment
+        self._loader = Loader(Pictures(split, experiment), experiment.workers)
+
+    def _load(self, epoch: int, parts: Iterable[slice]) -> Iterator[Loaded]:
+        draws = draws_for(self.order, epoch, self._augment.crop, self._augment.flip)
+        return self._loader.load(draws[rows].tolist() for rows in parts)

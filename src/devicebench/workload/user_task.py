@@ -1,0 +1,136 @@
+"""The task that a user's file defines."""
+
+import copy
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Subset
+
+from devicebench.config.experiment import Experiment
+from devicebench.errors import UserError
+from devicebench.fast import DatasetBatches
+from devicebench.fast.items import ItemReader
+from devicebench.fast.nested import copied, leaves, to_device
+from devicebench.fast.order import Order
+from devicebench.fast.resident import estimated_bytes
+from devicebench.fast.source import BatchSource
+from devicebench.fast.updates import MakeOptimizer
+from devicebench.files import digest
+from devicebench.models.task_file import TaskFile
+from devicebench.records import DatasetInfo
+from devicebench.techniques import prefetch_workers
+from devicebench.workload.task import Assessment, Task, spread_over
+
+HELD_OUT_SEED = 0
+"""A test set that draws random numbers is the same in every evaluation."""
+WITNESS_VALUES = 1024
+"""Of each output of each batch. A language model's logits would fill the disk."""
+SIGNATURE_ROWS = 8
+
+
+class UserTask(Task):
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment, self.file = experiment, TaskFile(experiment)
+        self.unit, self._functions = self.file.unit, self.file.functions
+        self._whole_train, test = self.file.data()
+        self.train, self.test = self.reader(self._whole_train), self.reader(test)
+        counts = len(self._whole_train), len(test)
+        self.info = DatasetInfo(train_count=counts[0], test_count=counts[1], checksum=digest(counts))
+
+    def reader(self, dataset: Any) -> ItemReader:
+        return ItemReader(dataset, self._functions.get("collate"), self._functions.get("count"))
+
+    def model(self, seed: int) -> nn.Module:
+        return self.file.model(self._whole_train, seed)
+
+    def optimizer(self, model: nn.Module) -> tuple[MakeOptimizer, dict[str, Any]]:
+        if "optimizer" not in self._functions:
+            return super().optimizer(model)
+        return lambda _: self._functions["optimizer"](model), {}
+
+    def batches(self, order: Order, device: torch.device, techniques: Sequence[str] | None) -> BatchSource:
+        workers = self.experiment.workers
+        if techniques is not None:
+            workers = prefetch_workers(workers, torch.get_num_threads()) if "prefetch" in techniques else 0
+        return DatasetBatches(
+            self.train.dataset,
+            collate=self._functions.get("collate"),
+            count=self._functions.get("count"),
+            device=device,
+            resident="resident" in (techniques or ()),
+            workers=workers,
+            pin_memory=techniques is not None,
+            **order.options,
+        )
+
+    def resident_bytes(self) -> int:
+        return estimated_bytes(self.train)
+
+    def trained_on(self, rows: np.ndarray) -> Self:
+        task = copy.copy(self)
+        task.train = self.reader(Subset(self.train.dataset, rows.tolist()))
+        return task
+
+    def loss(self, model: nn.Module, batch: Any) -> torch.Tensor:
+        return self._functions["loss"](model, batch)
+
+    def held_out(self, rows: np.ndarray) -> tuple[Any, float]:
+        batch, count = self.test[HELD_OUT_SEED, rows.tolist()]
+        return batch, len(rows) if count is None else count
+
+    def decode(self, held_out: Any, device: torch.device, layout: torch.memory_format) -> Any:
+        return to_device(held_out, device)
+
+    def assess(self, model: nn.Module, batch: Any) -> Assessment:
+        means = {"loss": float(self.loss(model, copied(batch)))}
+        if "metrics" in self._functions:
+            means = self._numbers("metrics", self._functions["metrics"](model, batch)) | means
+        return Assessment(means)
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        if "summarize" not in self._functions:
+            return means
+        return means | self._numbers("summarize", self._functions["summarize"](dict(means)))
+
+    def _numbers(self, function: str, found: Any) -> dict[str, float]:
+        try:
+            if isinstance(found, Mapping):
+                return {str(name): float(value) for name, value in found.items()}
+        except (TypeError, ValueError, RuntimeError):
+            pass
+        raise UserError(
+            f'{function}() of {self.file.path.name} must return single numbers by name, as in {{"mae": 0.1}}.'
+        )
+
+    def predict(self, model: nn.Module, batch: Any) -> Any:
+        return self._functions.get("predict", self.loss)(model, copied(batch))
+
+    def witness(self, model: nn.Module, batch: Any) -> torch.Tensor:
+        """Whole numbers are left out, since rounding can flip one. Where nothing else is left, the loss stands in."""
+        outputs = [
+            leaf for leaf in leaves(self.predict(model, batch)) if torch.is_tensor(leaf) and leaf.is_floating_point()
+        ]
+        parts = [output.flatten() for output in outputs or [self.loss(model, batch)]]
+        values = torch.cat([part[spread_over(len(part), WITNESS_VALUES)].float() for part in parts])
+        return values.masked_fill(values.isneginf(), 0)  # As where logits are masked.
+
+    def signature(self) -> list[float]:
+        return [
+            sum(map(_magnitude, leaves(reader[HELD_OUT_SEED, [row]][0])))
+            for reader in (self.train, self.test)
+            for row in spread_over(len(reader.dataset), SIGNATURE_ROWS).tolist()
+        ]
+
+    def running(self, what: str) -> AbstractContextManager[None]:
+        return self.file.running(what)
+
+
+def _magnitude(leaf: Any) -> float:
+    if isinstance(leaf, torch.Tensor):
+        return float(leaf.abs().double().nan_to_num(0, 0, 0).sum() if leaf.dtype != torch.bool else leaf.sum())
+    return zlib.crc32(leaf.encode(errors="replace")) % 100 if isinstance(leaf, str) else 0
