@@ -8,6 +8,7 @@ from devicebench.config.settings import Device
 
 DATE = datetime(2026, 1, 5, 12, tzinfo=UTC)
 EXPERIMENT = Experiment(model="lenet5", dataset="sample", epochs=10)
+TASK = Experiment(task="lm.py", args={"width": 64}, steps=950, evaluate_every=100, batch_size=12)
 
 
 def cell(device, mode, times, accuracies=(0.90, 0.91, 0.92), *, gpus=0, setup=0.1, experiment="net", **changes):
@@ -49,6 +50,31 @@ def cell(device, mode, times, accuracies=(0.90, 0.91, 0.92), *, gpus=0, setup=0.
     )
 
 
+def task_cell(device, mode, times, losses=(1.9, 1.91, 1.92), *, others=None, unit="tokens", stopped=False, **options):
+    """950 steps in stretches of 100, each of which holds 5,000 items and takes one of `times`."""
+    found = cell(device, mode, times, **{"experiment": "lm"} | options)
+    (evaluation,) = found.evaluations
+    evaluation.latency_seconds = None
+    same = records.Difference(rows=100, largest=1e-6, tolerance=1e-3)
+    shares = [0.25] if stopped else [1] * 9 + [0.5]
+    for run, seconds, loss in zip(found.runs, times, losses, strict=False):
+        run.settings["experiment"] = TASK.model_dump()
+        run.dataset = records.DatasetInfo(train_count=70_000, test_count=10, checksum="counts")
+        run.unit, run.planned_epochs, run.epochs = unit, 9.5, []
+        score = records.Score(repeat=run.repeat, against_trainer=same, as_trained=same)
+        evaluation.scores[run.repeat] = score
+        for number, share in enumerate(shares, start=1):
+            work = {"seconds": share * seconds, "rows": int(1200 * share), "items": 5000 * share, "share": share}
+            run.epochs.append(records.Epoch(epoch=number, complete=not stopped, train_loss=2.0, **work))
+            if not stopped:
+                run.epochs[-1].set_metrics({"loss": loss + 0.1 * (10 - number), **(others or {})})
+        if stopped:
+            run.status = "timed"
+        else:
+            score.set_metrics(run.epochs[-1].metrics)
+    return found
+
+
 def probe(hardware):
     gpu = 0.01 if hardware.gpus else None
     rate, launch, link = (1e13, 2e-5, 1e-9) if gpu else (1e11, 1e-6, 0)
@@ -78,10 +104,19 @@ def results(*cells, prices=None, target=None):
             price_per_hour=(prices or {}).get(each.device),
             probe=probe(hardware),
         )
-    recipe = EXPERIMENT.model_dump(mode="json", include=set(Recipe.model_fields))
-    experiment = records.ExperimentResults(recipe=recipe, dataset="sample", target_accuracy=target)
-    experiments = {each.experiment: experiment.model_copy(deep=True) for each in cells}
+    experiments = {each.experiment: _experiment(each, target) for each in cells}
     return records.Results(config={"repeats": 3}, devices=devices, experiments=experiments, cells=list(cells))
+
+
+def _experiment(of, target):
+    """`target` is an accuracy, or text as in a study."""
+    is_task = of.runs and of.runs[0].settings["experiment"]["task"]
+    settings = TASK if is_task else EXPERIMENT
+    aim = {"target_accuracy": target}
+    if isinstance(target, str):
+        aim = {"target": Experiment(task="lm.py", target=target).target}
+    recipe = settings.model_dump(mode="json", include=set(Recipe.model_fields))
+    return records.ExperimentResults(recipe=recipe, dataset=settings.dataset, **aim)
 
 
 def failed(device, mode, cause="out of memory"):

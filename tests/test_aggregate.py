@@ -1,3 +1,4 @@
+import math
 from datetime import timedelta
 
 import numpy as np
@@ -5,13 +6,15 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from devicebench.aggregate import runs
+from devicebench.aggregate import manual, runs
 from devicebench.aggregate.comparison import comparisons
 from devicebench.aggregate.intervals import ratio
+from devicebench.aggregate.measures import Measure
 from devicebench.aggregate.tables import as_csv, tables
+from devicebench.aggregate.write import write_results
 from devicebench.errors import UserError
-from devicebench.records import Noise, Plan, Results, Run
-from invented import DATE, around, cell, failed, results
+from devicebench.records import Failure, Noise, Plan, Results, Run
+from invented import DATE, around, cell, failed, results, task_cell
 from support import ROOT
 
 
@@ -77,6 +80,92 @@ def test_a_failed_reference_gives_way_and_shows_no_numbers():
     assert "out of memory" in table.note[0] and "run.log" in table.note[0]
 
 
+def test_a_cell_that_failed_in_one_repeat_wins_nothing_and_has_no_figures():
+    diverged = task_cell("fast", "tuned", [1, 1])
+    diverged.failures = [Failure(stage="train", cause="the loss is not finite", repeat=2)]
+    cells = diverged, task_cell("a", "tuned", around(2)), task_cell("b", "tuned", around(4))
+    table, by_run, _, metrics = tables(comparisons(results(*cells, prices={"fast": 1}, target="loss <= 2")))
+    assert table.winner.tolist() == [False, True, False] and "not finite" in table.note[0]
+    figures = table.filter(regex="second|speedup|cost|flops|test_|metric_")
+    assert figures.iloc[0].isna().all() and set(metrics.device) == {"a", "b"}
+    assert by_run.status[:3].tolist() == ["ok", "ok", "failed"] and by_run.speedup[:3].isna().all()
+
+
+def test_a_task_is_counted_in_its_own_unit_and_stretches():
+    cells = task_cell("a", "tuned", [2, 2, 2], others={"=mae": 3.0}), task_cell("b", "tuned", [8] * 3, stopped=True)
+    table, by_run, epochs, metrics = tables(comparisons(results(*cells, target="loss <= 2.15")))
+    assert list(table.columns[40:47]) == [
+        *("unit", "items_per_second", "test_loss", "batch_size", "epochs", "total_seconds", "projected_total_seconds")
+    ]
+    done, stopped = table.itertuples()
+    assert (done.unit, done.batch_size, done.epochs, done.steps, done.steps_per_epoch) == ("tokens", 12, 9.5, 950, 100)
+    assert (done.epoch_seconds, done.items_per_second, done.flops) == pytest.approx((2, 2500, 2500 * 3e6))
+    assert (done.test_loss, done.total_seconds, done.seconds_to_target) == pytest.approx((1.91, 19.1, 16.1))
+    assert (stopped.epoch_seconds, stopped.items_per_second) == pytest.approx((8, 625))
+    assert (stopped.projected_train_seconds, stopped.projected_total_seconds) == pytest.approx((76, 76.1))
+    assert pd.isna([done.projected_total_seconds, stopped.total_seconds, stopped.test_loss]).all()
+    assert "per 100 steps is scaled from the first 25%" in stopped.note
+    for each in (table, by_run, epochs):
+        assert each.filter(regex="images|accuracy").isna().all(axis=None)
+    assert epochs["items"].tolist()[8:10] == [5000, 2500] and set(epochs.items_per_second) == {2500, 625}
+    assert as_csv(metrics).splitlines()[:3] == [
+        "experiment,device,mode,repeat,metric,value",
+        "lm,a,tuned,0,loss,1.9",
+        "lm,a,tuned,0,'=mae,3.0",
+    ]
+
+
+def test_a_short_last_stretch_is_scaled_before_the_median():
+    (run,) = task_cell("a", "tuned", [2]).runs
+    run.epochs = run.epochs[-2:]
+    assert (runs.epoch_seconds(run), runs.items_per_second(run)) == (2, 2500)
+
+
+@pytest.mark.parametrize(
+    ("others", "target", "leading", "accuracy"),
+    [
+        ({"dice": 0.7}, None, "loss", None),
+        ({"dice": 0.7, "accuracy": 0.8}, None, "accuracy", 0.8),
+        ({"dice": 0.7, "accuracy": 80}, "dice >= 0.5", "dice", None),
+        ({"dice": 0.7}, "dyce >= 0.5", "loss", None),
+    ],
+)
+def test_the_leading_metric(others, target, leading, accuracy):
+    (row,) = summary(task_cell("a", "tuned", [1], others=others), target=target).itertuples()
+    assert (row.metric, row.metric_value, row.test_accuracy) == (leading, (others | {"loss": 1.9})[leading], accuracy)
+
+
+@pytest.mark.parametrize(("others", "least_spread"), [({}, 0), ({"accuracy": 0.5}, 0.1), ({"accuracy": 50}, 10)])
+def test_only_an_accuracy_has_a_least_spread(others, least_spread):
+    (found,) = comparisons(results(*(task_cell(name, "tuned", around(1), others=others) for name in "ab")))
+    high = found.metric_difference(found.metric, *found.cells).high
+    assert high == pytest.approx(stats.t.ppf(0.975, 2) * least_spread / math.sqrt(3))
+
+
+def test_a_comparison_takes_any_measure():
+    cells = cell("a", "tuned", around(1)), cell("b", "tuned", around(2)), failed("c", "tuned")
+    latencies = {"a": around(9), "b": around(3), "c": around(1)}
+    (found,) = comparisons(results(*cells), Measure(lambda _: "latency", lambda each: latencies[each.records.device]))
+    assert found.winner is found.cells[1] and found.speedup(found.winner).value == pytest.approx(3)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "techniques", "has", "noted"),
+    [
+        (0, ["resident", "retired"], "has_dropout", False),
+        (0, ["channels_last"], "has_dropout", True),
+        (1, [], "has_dropout", True),
+        (1, [], "has_batch_norm", False),
+        (2, [], "has_batch_norm", True),
+    ],
+)
+def test_what_is_not_step_identical(gpus, techniques, has, noted):
+    found = results(cell("a", "tuned", [1], gpus=gpus, plan=Plan(techniques=techniques, dropped={"gone": "why"})))
+    found.experiments["net"].recipe["micro_batches"] = 4
+    setattr(found.cells[0].runs[0].model, has, True)
+    assert ("not step-identical" in tables(comparisons(found))[0].note[0]) == noted
+
+
 def test_different_hardware_is_flagged_not_averaged():
     mixed = cell("gpu", "tuned", [9, 1, 1], gpus=1)
     mixed.runs[0].hardware.gpus = ["Older GPU"]
@@ -122,6 +211,20 @@ def test_records_of_format_1_still_open():
     assert Run.read(plan.parent / "0" / "run.json").plan == Plan.read(plan)
     (comparison,) = comparisons(Results.read(folder / "report" / "results.json"))
     assert [each.status for each in comparison.cells] == ["ok", "ok"] and comparison.speedup(comparison.cells[1])
+
+
+def test_results_of_format_1_give_the_released_columns_unchanged(tmp_path):
+    stored = ROOT / "tests" / "format-1" / "results" / "report"
+    write_results(Results.read(stored / "results.json"), tmp_path)
+    for name in ("summary.csv", "runs.csv", "epochs.csv"):
+        old, new = (pd.read_csv(folder / name, dtype=str) for folder in (stored, tmp_path))
+        pd.testing.assert_frame_equal(new.iloc[:, : len(old.columns)], old)
+    assert pd.read_csv(tmp_path / "metrics.csv").metric.tolist() == ["loss", "accuracy"] * 4
+
+
+def test_the_manual_lists_every_column():
+    text = (ROOT / "docs" / "report.md").read_text(encoding="utf-8")
+    assert manual.updated(text) == text, "run make format"
 
 
 @pytest.mark.parametrize(("content", "message"), [('{"format_version": 99}', "newer"), ('{"format_ver', "damaged")])

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -6,7 +7,12 @@ import pytest
 
 from devicebench.aggregate.write import write_results
 from devicebench.cli import main
-from invented import around, cell, failed, results
+from devicebench.config.load import load_settings
+from devicebench.records import Results
+from devicebench.study.devices import Host
+from devicebench.study.resolve import resolve
+from invented import around, cell, failed, results, task_cell
+from support import ROOT
 
 
 @pytest.fixture
@@ -46,6 +52,32 @@ def test_other_recipes_and_data_are_kept_apart(store, capsys, quick_pages):
     assert "optimizer.lr (0.5 against 0.001), data checksum (def against abc)" in " ".join(
         capsys.readouterr().out.split()
     )
+
+
+def test_tasks_pair_by_recipe_and_keep_a_target(store, capsys, quick_pages):
+    first = results(task_cell("cpu", "tuned", around(8)))
+    renamed = results(task_cell("cpu", "tuned", around(2), experiment="gpt"), target="loss <= 2.15")
+    other = results(task_cell("cpu", "tuned", around(1)))
+    other.experiments["lm"].recipe |= {"args": {"width": 32}, "micro_batches": 2}
+    assert main(["compare", store("a", first), store("b", renamed), store("c", other)]) == 0
+    table = pd.read_csv("comparison/report/summary.csv")
+    assert table.experiment.tolist() == ["lm", "lm", "lm (c)"] and table.speedup.tolist() == pytest.approx([1, 4, 1])
+    assert table.seconds_to_target.notna().tolist() == [True, True, False]
+    assert "args.width (32 against 64), micro_batches (2 against 1)" in " ".join(capsys.readouterr().out.split())
+
+
+def test_results_of_format_1_pair_with_todays_recipe(store, tmp_path, capsys, quick_pages):
+    old = ROOT / "tests" / "format-1"
+    for name in ("study.yaml", "net.py"):
+        shutil.copy(old / name, tmp_path)
+    study = resolve(load_settings([tmp_path / "study.yaml"]), Host.here(4, False, False))
+    new = Results.read(old / "results" / "report" / "results.json")
+    for name, spec in study.experiments.items():
+        new.experiments[name].recipe = spec.recipe
+    assert main(["compare", str(old / "results"), store("new", new), "--fail-slower", "5%"]) == 0
+    assert "net-small-sample/cpu/tuned: time per epoch +0.0%" in capsys.readouterr().out
+    table = pd.read_csv("comparison/report/summary.csv")
+    assert table.experiment.tolist() == ["net-small-sample"] * 4 and table.speedup[2] == pytest.approx(1)
 
 
 def test_a_failed_experiment_pairs_by_name_alone(store, quick_pages):

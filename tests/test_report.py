@@ -1,3 +1,4 @@
+import math
 import shutil
 
 import pytest
@@ -5,9 +6,11 @@ from playwright.sync_api import sync_playwright
 
 from devicebench.aggregate.comparison import comparisons
 from devicebench.aggregate.write import write_results
+from devicebench.records import Plan
 from devicebench.report.answers import answer
+from devicebench.report.sections.profile import where_time_goes
 from devicebench.report.write import report
-from invented import around, cell, failed, results
+from invented import around, cell, failed, results, task_cell
 
 HOSTILE = "<img src=x onerror=alert(1)> | *$x^$* 猫"
 LONG = "a-device-with-a-name-that-goes-on-and-on-and-on-and-on"
@@ -54,6 +57,55 @@ def test_a_real_loss_of_accuracy_is_said():
     )
 
 
+def test_a_task_is_answered_in_its_unit_and_metric():
+    slow = task_cell("a", "tuned", around(2))
+    text = said(slow, task_cell("b", "tuned", around(1), [2.1, 2.12, 2.12]), target="loss <= 2")
+    assert "b (tuned) trains at 5,000 tokens/s, 2.00x" in text
+    assert "Its loss is higher, which is worse: 2.113 against 1.910 (+0.20, 95% interval +0.19 to +0.22)" in text
+    assert "a (tuned) reached the target of loss <= 2 in" in text and "accuracy" not in text
+    assert "2.00 s per 100 steps, or 2,500 tokens/s. Test loss of a (tuned): 1.910." in said(slow)
+
+
+@pytest.mark.parametrize(
+    ("dice", "target", "expected"),
+    [
+        (0.8, "dice >= 0", "Its dice is higher, which is better"),
+        (0.8, "dice <= 0", "Its dice is higher, which is worse"),
+        (0.7000001, "dice >= 0", "Test dice is 0.7000 for both."),
+        (math.nan, "dice >= 0", "b (tuned): its dice is left blank, as it is not finite"),
+        (0.8, "dyce >= 0", "The target names 'dyce', which was not measured. Choose from: loss, dice."),
+    ],
+)
+def test_what_is_said_of_a_users_metric(dice, target, expected):
+    slow = task_cell("a", "tuned", around(2), others={"dice": 0.7})
+    assert expected in said(slow, task_cell("b", "tuned", around(1), others={"dice": dice}), target=target)
+
+
+def test_only_a_dropped_precision_reaches_the_first_screen_and_retired_names_do_no_harm():
+    plan = Plan(techniques=["retired", "compile"], dropped={"bf16": "too old", "channels_last": "slower", "gone": "?"})
+    (comparison,) = comparisons(results(cell("a", "mixed", around(1), plan=plan)))
+    assert answer(comparison).warnings == ["a (mixed): no bf16: too old"]
+    assert where_time_goes(comparison)[0].items[0].endswith("; the compiler fuses operators within each pass.")
+
+
+def test_a_tasks_report_has_its_terms_and_nothing_of_classifiers(tmp_path):
+    options = {"others": {HOSTILE: 0.25, "ratio": math.inf}, "unit": "<b>mRNAs"}
+    cells = [task_cell(name, "baseline", around(seconds), **options) for name, seconds in [("a", 2), ("b", 1)]]
+    cells.append(task_cell("c", "baseline", around(9), stopped=True, **options))
+    for run in (run for each in cells for run in each.runs):
+        run.model.notes, run.model.random_in_evaluation = ["The last layer was replaced."], True
+    write_results(results(*cells, target="loss <= 2.15"), tmp_path)
+    report(tmp_path)
+    text = (tmp_path / "report.md").read_text()
+    assert "| Cell | Status | 100 steps | &lt;b&gt;mRNAs/s | Speed-up (95%) | Test loss | Set-up |" in text
+    assert "A run is 950 steps, timed and scored every 100 steps." in text and "| reached | 800 |" in text
+    assert "猫 | 0.2500 ± 0 | 0.2500 ± 0 |" in text and "| lm | lm.py | 10 | 70,000 + 10 |" in text
+    assert "lm: The last layer was replaced." in text and "draws random numbers in evaluation" in text
+    assert not [word for word in ("accuracy", "images", "per class", "latency", "none of") if word in text.lower()]
+    html = (tmp_path / "report.html").read_text()
+    assert "<b>" not in html and "<img src=x" not in html
+
+
 def test_set_up_that_outweighs_the_gain_is_said():
     assert "20.0 s more per run" in said(cell("a", "tuned", around(2)), cell("b", "tuned", around(1), setup=30.1))
 
@@ -86,7 +138,7 @@ def test_the_markdown_has_every_section_and_flags_a_doubt_in_each(page_folder):
     for title in ["Speed-up", "Time to accuracy", "Same model?", "Where the time goes", "Inference", "Cost"]:
         assert "gpu, tuned (!)" in sections[title] and "| gpu, tuned |" not in sections[title]
     assert "missed in 3 of 3 runs" in sections["Time to accuracy"] and "(projected)" in sections["Speed-up"]
-    assert "60% of each step is spent preparing batches" in text and "one CUDA graph" in text
+    assert "60% of each step is spent preparing batches" in text and "replayed as one graph" in text
     assert "gpu overtakes cpu from size 256; with the transfer, it overtakes cpu from size 1024" in text
     assert "<img" not in text and text.count("](figures/") == len(list(page_folder.glob("figures/*.svg"))) == 6
 

@@ -1,13 +1,18 @@
 """The cells of one experiment against each other."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
+from statistics import geometric_mean
 
 from devicebench.aggregate import runs
-from devicebench.aggregate.cell import FLAG, CellFigures
+from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.intervals import Estimate, difference, paired_difference, ratio
+from devicebench.aggregate.length import Length
+from devicebench.aggregate.measures import EPOCH_TIME, TOTAL_TIME, Measure
+from devicebench.aggregate.metrics import Metric, measured, metrics_of
+from devicebench.aggregate.notes import FLAG, Note, NoteKind, notes_on, texts
 from devicebench.records import ExperimentResults, Results, Run
 
 MARGIN = 1.03
@@ -23,10 +28,15 @@ class Comparison:
     cells: list[CellFigures]
     preferred: tuple[str, str | None] | None = None
     """The device, and perhaps the mode, that was asked for as the reference."""
+    measure: Measure = EPOCH_TIME
+    """What speed-ups, the ranking and the winner are about."""
+
+    def samples(self, cell: CellFigures) -> list[float]:
+        return [] if cell.status == "failed" else self.measure.samples(cell)
 
     @cached_property
     def timed(self) -> list[CellFigures]:
-        return [cell for cell in self.cells if cell.has_speed]
+        return [cell for cell in self.cells if self.samples(cell)]
 
     @cached_property
     def reference(self) -> CellFigures | None:
@@ -36,22 +46,54 @@ class Comparison:
 
     @property
     def any_run(self) -> Run | None:
-        return next((cell.runs[0] for cell in self.cells if cell.runs), None)
+        return next((cell.any_run for cell in self.cells if cell.any_run), None)
+
+    @property
+    def length(self) -> Length:
+        return Length.of(self.experiment.recipe)
+
+    @cached_property
+    def unit(self) -> str | None:
+        """A task's is known only from its runs."""
+        if self.any_run:
+            return self.any_run.unit
+        return "images" if self.experiment.dataset else None
+
+    @cached_property
+    def _metric_values(self) -> dict[str, list[float]]:
+        return measured(cell.records for cell in self.cells)
+
+    @cached_property
+    def metrics(self) -> list[Metric]:
+        return metrics_of(self.experiment, self._metric_values)
+
+    @property
+    def metric(self) -> Metric:
+        """The one that leads in tables, sentences and curves."""
+        return self.metrics[0]
+
+    @property
+    def target_is_unknown(self) -> bool:
+        """Runs were scored, but none in the metric that the target names."""
+        target = self.experiment.target
+        return bool(target and self._metric_values and target.metric not in self._metric_values)
+
+    def ratio(self, slow: CellFigures, fast: CellFigures, comparisons: int = 1) -> Estimate:
+        """Of two timed cells."""
+        return ratio(self.samples(slow), self.samples(fast), comparisons)
 
     def _between(self, slow: CellFigures | None, fast: CellFigures | None) -> Estimate | None:
-        if not (slow and fast and slow.has_speed and fast.has_speed):
+        if not (slow and fast and self.samples(slow) and self.samples(fast)):
             return None
         if slow is fast:
-            return Estimate(1.0, 1.0, 1.0) if len(slow.runs) > 1 else Estimate(1.0)
-        return ratio(slow.epoch_times, fast.epoch_times)
+            return Estimate(1.0, 1.0, 1.0) if len(self.samples(slow)) > 1 else Estimate(1.0)
+        return self.ratio(slow, fast)
 
     def speedup(self, cell: CellFigures) -> Estimate | None:
         return self._between(self.reference, cell)
 
     def speedup_with_setup(self, cell: CellFigures) -> Estimate | None:
-        if cell is self.reference or not (self.reference and self.speedup(cell)):
-            return self.speedup(cell)
-        return ratio(self.reference.total_times, cell.total_times)
+        return replace(self, measure=TOTAL_TIME).speedup(cell)
 
     def gains(self, cell: CellFigures) -> tuple[Estimate | None, Estimate | None]:
         """What the device gave in the reference's mode, and what this mode gave on the device."""
@@ -62,7 +104,7 @@ class Comparison:
     def break_even_epochs(self, cell: CellFigures) -> float | None:
         """After how many epochs the extra set-up has paid for itself. None for a cell that is no faster."""
         reference = self.reference
-        if not (reference and reference.epoch_seconds and cell.has_speed and cell.epoch_seconds):
+        if not (reference and reference.epoch_seconds and cell.epoch_seconds):
             return None
         extra = (cell.mean(runs.overhead_seconds) or 0) - (reference.mean(runs.overhead_seconds) or 0)
         saved = reference.epoch_seconds - cell.epoch_seconds
@@ -75,27 +117,28 @@ class Comparison:
             hardware = figures.runs[0].hardware
             return figures.records.mode, set(hardware.gpus) or (hardware.cpu, hardware.threads)
 
-        if cell.device.count > 1 and cell.has_speed:
+        if cell.device.count > 1 and cell in self.timed:
             for single in self.timed:
                 if single.device.count == 1 and unit(single) == unit(cell):
-                    return single, ratio(single.epoch_times, cell.epoch_times)
+                    return single, self.ratio(single, cell)
         return None
 
-    def accuracy_difference(self, cell: CellFigures, other: CellFigures) -> Estimate | None:
-        ours, theirs = cell.accuracies, other.accuracies
+    def metric_difference(self, metric: Metric, cell: CellFigures, other: CellFigures) -> Estimate | None:
+        ours, theirs = cell.scores(metric.name), other.scores(metric.name)
         if not (ours and theirs):
             return None
         if list(ours) == list(theirs):
-            return paired_difference([*ours.values()], [*theirs.values()], 1 / cell.runs[0].dataset.test_count)
+            resolution = metric.resolution(cell.runs[0].dataset.test_count)
+            return paired_difference([*ours.values()], [*theirs.values()], resolution)
         return difference([*ours.values()], [*theirs.values()])
 
     @cached_property
     def ranking(self) -> list[CellFigures]:
-        return sorted(self.timed, key=lambda cell: cell.epoch_seconds or math.inf)
+        return sorted(self.timed, key=lambda cell: geometric_mean(self.samples(cell)))
 
     def clearly_faster(self, fast: CellFigures, slow: CellFigures) -> bool:
         """The fastest is picked after looking, so every pair counts as a comparison."""
-        low = ratio(slow.epoch_times, fast.epoch_times, max(1, math.comb(len(self.timed), 2))).low
+        low = self.ratio(slow, fast, max(1, math.comb(len(self.timed), 2))).low
         return low is not None and low > MARGIN
 
     @cached_property
@@ -109,38 +152,35 @@ class Comparison:
     def winner(self) -> CellFigures | None:
         return self.leaders[0] if len(self.leaders) == 1 and len(self.timed) > 1 else None
 
-    def doubts(self, cell: CellFigures) -> list[str]:
-        """The cell's own, and those of its ratio to the reference."""
-        if cell is self.reference or not (self.reference and self.speedup(cell)):
-            return cell.doubts
-        dates = [run.date for run in (*cell.runs, *self.reference.runs)]
+    def notes(self, cell: CellFigures) -> list[Note]:
+        """The cell's own, and those on its ratio to the reference."""
+        found, reference = notes_on(cell), self.reference
+        if cell is reference or not (reference and self.speedup(cell)):
+            return found
+        dates = [run.date for run in (*cell.runs, *reference.runs)]
         first, last = min(dates), max(dates)
         if last - first > SAME_SITTING and first.date() != last.date():
-            return [
-                *cell.doubts,
-                f"its speed-up compares runs from different days ({first:%F} and {last:%F})",
-            ]
-        return cell.doubts
+            text = f"its speed-up compares runs from different days ({first:%F} and {last:%F})"
+            found.append(Note(NoteKind.DOUBT, text))
+        if self.is_doubtful(reference):
+            found.append(Note(NoteKind.DETAIL, "its reference is doubtful"))
+        return sorted(found, key=lambda note: note.kind.value)
+
+    def note(self, cell: CellFigures) -> str:
+        return "; ".join(note.text for note in self.notes(cell))
+
+    def is_doubtful(self, cell: CellFigures) -> bool:
+        return bool(texts(self.notes(cell), NoteKind.DOUBT))
 
     def label(self, cell: CellFigures) -> str:
         """Every table and figure names a cell by this, so that a doubt goes wherever its numbers go."""
-        return f"{cell.name} {FLAG}" if self.doubts(cell) else cell.name
-
-    def note(self, cell: CellFigures) -> str:
-        inherited = self.reference and self.reference.doubts and cell is not self.reference and self.speedup(cell)
-        return "; ".join(
-            [
-                *cell.problems,
-                *self.doubts(cell),
-                *["its reference is doubtful"] * bool(inherited),
-                *cell.limits,
-            ]
-        )
+        return f"{cell.name} {FLAG}" if self.is_doubtful(cell) else cell.name
 
 
-def comparisons(results: Results) -> list[Comparison]:
+def comparisons(results: Results, measure: Measure = EPOCH_TIME) -> list[Comparison]:
     found = {
-        name: Comparison(name, experiment, [], results.reference) for name, experiment in results.experiments.items()
+        name: Comparison(name, experiment, [], results.reference, measure)
+        for name, experiment in results.experiments.items()
     }
     for cell in results.cells:
         comparison = found[cell.experiment]

@@ -3,7 +3,7 @@
 from itertools import accumulate
 from statistics import median
 
-from devicebench.records import Run
+from devicebench.records import Epoch, Run, Target
 
 LEAST_OTHER_CORES = 0.2
 BUSY_SHARE = 0.1
@@ -12,11 +12,25 @@ LEAST_SECONDS = 0.1
 """The kernel counts in hundredths of a second, so less than this may be rounding."""
 
 
+def _counted(run: Run) -> list[Epoch]:
+    """The complete epochs or, if time ran out in the first, its measured part."""
+    return [epoch for epoch in run.epochs if epoch.complete] or run.epochs[:1]
+
+
 def epoch_seconds(run: Run) -> float | None:
-    """The median epoch or, if time ran out in the first, its measured part scaled to the whole."""
-    if whole := [epoch.seconds for epoch in run.epochs if epoch.complete]:
-        return median(whole)
-    return run.epochs[0].seconds * run.dataset.train_count / run.epochs[0].rows if run.epochs else None
+    """The median, with any part of an epoch scaled to the whole."""
+    return median(epoch.seconds / epoch.share for epoch in _counted(run)) if run.epochs else None
+
+
+def epoch_items(run: Run) -> float | None:
+    """The mean, since epochs may differ in how many items their rows hold."""
+    epochs = _counted(run)
+    return sum(epoch.items for epoch in epochs) / sum(epoch.share for epoch in epochs) if epochs else None
+
+
+def items_per_second(run: Run) -> float | None:
+    items, seconds = epoch_items(run), epoch_seconds(run)
+    return items / seconds if items and seconds else None
 
 
 def train_seconds(run: Run) -> float | None:
@@ -25,7 +39,7 @@ def train_seconds(run: Run) -> float | None:
 
 def projected_train_seconds(run: Run) -> float | None:
     seconds = epoch_seconds(run)
-    return seconds * run.settings["experiment"]["epochs"] if seconds and run.status == "timed" else None
+    return seconds * run.planned_epochs if seconds and run.status == "timed" else None
 
 
 def tune_seconds(run: Run) -> float:
@@ -47,10 +61,10 @@ def elapsed_seconds(run: Run) -> list[float]:
     return list(accumulate(epoch.seconds for epoch in run.epochs))
 
 
-def reached(run: Run, target: float) -> tuple[int, float] | None:
-    """The first epoch that ended at or above the target, and the training seconds until then."""
+def reached(run: Run, target: Target) -> tuple[int, float] | None:
+    """The first epoch that ended with the target met, and the training seconds until then."""
     for epoch, seconds in zip(run.epochs, elapsed_seconds(run), strict=True):
-        if epoch.test_accuracy is not None and epoch.test_accuracy >= target:
+        if target.is_met(epoch.metrics):
             return epoch.epoch, seconds
     return None
 

@@ -80,7 +80,8 @@ def merge(sources: Mapping[str, Results]) -> Results:
                 earlier.remove(shared)
                 bases[shared] |= ours
                 kept = merged.experiments[shared]
-                kept.target_accuracy = kept.target_accuracy or experiment.target_accuracy
+                if not kept.target:
+                    kept.target, kept.target_accuracy = experiment.target, experiment.target_accuracy
             else:
                 shared = f"{name} ({label})" if name in bases else name
                 if name in bases and (unlike := differences(ours, bases[name])):

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from devicebench.report.words import BLANK
+
 
 @dataclass
 class Text:
@@ -17,6 +19,10 @@ class Bullets:
 class Table:
     columns: list[str]
     rows: list[list[str]]
+
+    def without_blank_columns(self) -> "Table":
+        kept = [index for index in range(len(self.columns)) if any(row[index] != BLANK for row in self.rows)]
+        return Table([self.columns[index] for index in kept], [[row[index] for index in kept] for row in self.rows])
 
 
 @dataclass

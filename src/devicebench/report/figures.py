@@ -17,6 +17,7 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from devicebench.aggregate.intervals import Estimate
+from devicebench.aggregate.metrics import Metric
 from devicebench.report.blocks import Figure
 from devicebench.report.words import duration, number
 
@@ -78,28 +79,30 @@ def speedups(by_label: Mapping[str, Estimate], reference: str) -> Figure:
     return figure
 
 
-def learning_curves(points: pd.DataFrame, along: str, target: float | None) -> Figure:
-    """`points` has cell, repeat, accuracy, and the column named by `along`."""
-    figure = Figure(f"Test accuracy against {along}, a line per run", "")
+def learning_curves(points: pd.DataFrame, along: str, metric: Metric, target: float | None) -> Figure:
+    """`points` has cell, repeat, value, and the column named by `along`."""
+    figure = Figure(f"Test {metric.name} against {along}, a line per run", "")
+    longest = points.groupby(["cell", "repeat"]).size().max()
     with _drawing(figure, 2.9) as axes:
         sns.lineplot(
             points,
             x=along,
-            y="accuracy",
+            y="value",
             hue="cell",
             units="repeat",
             estimator=None,
             palette=_colours(points["cell"].nunique()),
-            marker="o" if points["epochs"].max() <= 12 else None,
+            marker="o" if longest <= 12 else None,
             markersize=4,
             linewidth=1.2,
             ax=axes,
         )
-        if target:
+        if target is not None:
             axes.axhline(target, color="#555", linestyle="--", linewidth=1, label="target")
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=along == "epochs"))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
-        axes.set(ylabel="test accuracy")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=pd.api.types.is_integer_dtype(points[along])))
+        if metric.is_share:
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
+        axes.set(ylabel=f"test {metric.name}")
     return figure
 
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 
 from devicebench.aggregate.intervals import Estimate
+from devicebench.aggregate.metrics import ACCURACY, Metric
+from devicebench.records import Target
 
 BLANK = "\N{EN DASH}"
 
@@ -28,6 +30,46 @@ def duration(seconds: float | None) -> str:
 
 def percent(share: float | None, decimals: int = 1) -> str:
     return BLANK if share is None else f"{share:.{decimals}%}"
+
+
+def score(metric: Metric, value: float | None, decimals: int = 1) -> str:
+    """`decimals` is for a percentage."""
+    return percent(value, decimals) if metric.is_share else number(value, 4)
+
+
+def score_change(metric: Metric, change: Estimate) -> tuple[str, str | None]:
+    """The difference, and its interval if it has one."""
+
+    def signed(value: float) -> str:
+        if metric.is_share:
+            return f"{100 * value:+.2f}"
+        return f"+{number(value, 2)}" if value > 0 else number(value, 2)
+
+    amount = f"{signed(change.value)} points" if metric.is_share else signed(change.value)
+    if change.low is None or change.high is None:
+        return amount, None
+    return amount, f"{signed(change.low)} to {signed(change.high)}"
+
+
+def goal(target: Target, metric: Metric) -> str:
+    """As it reads after 'target of'. `metric` is the leading one."""
+    if target.metric == ACCURACY and metric.is_share:
+        amount = f"{100 * target.value:g}%"
+        if target.relation == ">=":
+            return amount
+    else:
+        amount = f"{target.value:g}"
+    return f"{target.metric} {target.relation} {amount}"
+
+
+def rate_heading(unit: str | None) -> str:
+    """A unit with capitals of its own, such as mRNAs, keeps them."""
+    unit = unit or "items"
+    return f"{unit.capitalize() if unit.islower() else unit}/s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def times(estimate: Estimate | None) -> str:

@@ -10,11 +10,12 @@ import jinja2
 from tabulate import tabulate
 
 from devicebench.aggregate.comparison import Comparison, comparisons
+from devicebench.aggregate.metrics import ACCURACY
 from devicebench.files import digest, write_whole
 from devicebench.records import Results
 from devicebench.report.answers import answer
 from devicebench.report.blocks import Answer, Block, Bullets, Figure, Section, Table
-from devicebench.report.sections import first_call, parity, profile, provenance, speed, take_home
+from devicebench.report.sections import first_call, learning, parity, profile, provenance, speed, take_home
 from devicebench.study.layout import PAGES, RESULTS_RECORD
 
 Parts = Callable[[Results, list[Comparison]], dict[str, list[Block]]]
@@ -31,16 +32,17 @@ def _once(section: Callable[[Results], list[Block]]) -> Parts:
 SECTIONS: dict[str, tuple[Parts, str]] = {
     "Speed-up": (
         _each(speed.speedup),
-        "The reference's epoch time over each cell's, with a 95% interval from the repeats. The device's "
-        "part and tuning's part multiply to the whole. 'With set-up' counts warm-up and tuning too. "
+        "The reference's time over each cell's for the same training, with a 95% interval from the repeats. The "
+        "device's part and tuning's part multiply to the whole. 'With set-up' counts warm-up and tuning too. "
         "(!) marks a doubtful cell, and a dash what was not measured or does not apply.",
     ),
-    "Time to accuracy": (_each(speed.time_to_accuracy), "Held-out accuracy after each epoch."),
+    "Time to {quality}": (_each(learning.time_to_quality), "The held-out score as training goes on."),
     "Same model?": (
         _each(parity.same_model),
-        "A fresh process scored each saved checkpoint. Comparisons show the largest logit difference and how "
-        "many predictions changed, in the worst repeat. The check compares a checkpoint with the model that "
-        "its trainer held and, on a GPU, with the CPU. 'As trained' uses the run's precision and layout.",
+        "A fresh process scored each saved checkpoint; ± gives the standard deviation over the repeats. Comparisons "
+        "show the largest difference in the model's outputs and, for a classifier, how many predictions changed, in "
+        "the worst repeat. The check compares a checkpoint with the model that its trainer held and, on a GPU, with "
+        "the CPU. 'As trained' uses the run's precision and layout.",
     ),
     "Where the time goes": (
         _each(profile.where_time_goes),
@@ -51,7 +53,7 @@ SECTIONS: dict[str, tuple[Parts, str]] = {
         _once(first_call.first_call),
         "(10000 x 1000) @ (1000 x 2000) in fp32, in a fresh process, on one GPU or process of each device.",
     ),
-    "Inference": (_each(speed.inference), "From images on the host to classes on the host, on one device."),
+    "Inference": (_each(speed.inference), "From inputs on the host to outputs on the host, on one device."),
     "Cost": (_each(speed.cost), "Set-up, tuning and training, in the currency of your prices."),
     "Take it home": (_each(take_home.plans), "What tuning chose, and the same loop for your own script."),
     "Provenance": (_once(provenance.provenance), ""),
@@ -62,11 +64,13 @@ def report(folder: Path) -> None:
     results = Results.read(folder / RESULTS_RECORD)
     experiments = comparisons(results)
     answers = [answer(comparison) for comparison in experiments]
+    quality = ACCURACY if all(each.metric.name == ACCURACY for each in experiments) else "quality"
     sections = []
     for title, (make, introduction) in SECTIONS.items():
         parts = {name: [*filter(_has_content, blocks)] for name, blocks in make(results, experiments).items()}
         if any(parts.values()):
-            sections.append(Section(title, introduction, {name: blocks for name, blocks in parts.items() if blocks}))
+            filled = {name: blocks for name, blocks in parts.items() if blocks}
+            sections.append(Section(title.format(quality=quality), introduction, filled))
 
     for old in (folder / "figures").glob("*.svg"):
         old.unlink()

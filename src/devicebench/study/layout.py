@@ -7,7 +7,7 @@ RUN_RECORD = "run.json"
 WEIGHTS = "model.pt"
 WITNESS = "logits.npy"
 RUN_OUTPUTS = (RUN_RECORD, WEIGHTS, WITNESS)
-TABLES = ("summary.csv", "runs.csv", "epochs.csv")
+TABLES = ("summary.csv", "runs.csv", "epochs.csv", "metrics.csv")
 RESULTS_RECORD = "results.json"
 PAGES = ("report.html", "report.md", "summary.txt")
 

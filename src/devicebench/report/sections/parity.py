@@ -10,64 +10,86 @@ from devicebench.aggregate.comparison import Comparison
 from devicebench.records import Difference
 from devicebench.report import figures
 from devicebench.report.blocks import Block, Details, Table, Text
-from devicebench.report.words import BLANK, percent
+from devicebench.report.words import BLANK, percent, score, score_change
 
 
 def same_model(comparison: Comparison) -> list[Block]:
-    columns = [
-        "Trained on",
-        "Scored on",
-        "Check",
-        "Against its trainer",
-        "Against the CPU, TF32 off",
-        "As trained",
-    ]
+    scored = [cell for cell in comparison.cells if any(cell.scores(metric.name) for metric in comparison.metrics)]
+    if not scored:
+        return [*_checks(comparison), Text("No cell finished training, so there are no scores.")]
+    blocks = [_leading_metric(comparison), _other_metrics(comparison, scored), *_checks(comparison)]
+    if scored[0].runs[0].dataset.classes:
+        blocks.append(_per_class(comparison, scored))
+    return blocks
+
+
+def _checks(comparison: Comparison) -> list[Block]:
+    columns = ["Trained on", "Scored on", "Check", "Against its trainer", "Against the CPU, TF32 off", "As trained"]
     rows = []
     for cell in comparison.cells:
         for evaluation in cell.records.evaluations:
-            judged = [[score.against_trainer for score in evaluation.scores]]
-            judged.append([score.strict for score in evaluation.scores if score.strict])
-            verdict = "FAILED" if any(found.failed for group in judged for found in group) else "passed"
-            shown = [*map(_worst, judged), _worst([score.as_trained for score in evaluation.scores])]
+            trainer = [each.against_trainer for each in evaluation.scores]
+            strict = [each.strict for each in evaluation.scores if each.strict]
+            as_trained = [each.as_trained for each in evaluation.scores]
+            verdict = "FAILED" if any(found.failed for found in trainer + strict) else "passed"
+            shown = [_worst(trainer), _worst(strict), _worst(as_trained)]
             rows.append([comparison.label(cell), evaluation.scorer, verdict, *shown])
-    scored = [cell for cell in comparison.cells if cell.accuracies]
-    if not scored:
-        return [Table(columns, rows), Text("No cell finished training, so there is no accuracy.")]
-    accuracy = Table(
-        ["Cell", "Accuracy", "Lowest", "Highest", "Standard deviation", "Against the reference (95%)"],
-        [_accuracy_row(comparison, cell) for cell in scored],
-    )
-    return [accuracy, Table(columns, rows), _per_class(comparison, scored)]
+    blocks: list[Block] = [Table(columns, rows)]
+    if rows and comparison.any_run and comparison.any_run.model.random_in_evaluation:
+        blocks.append(
+            Text(
+                "This model draws random numbers in evaluation. The draws are seeded, but kinds of device draw "
+                "differently, so outputs and scores may differ between them for that reason alone."
+            )
+        )
+    return blocks
 
 
 def _worst(differences: Sequence[Difference]) -> str:
     if not differences:
         return BLANK
     largest = max((found.largest for found in differences), key=lambda x: math.inf if math.isnan(x) else x)
-    changed = max(found.changed_predictions for found in differences)
-    return f"{largest:.1e}; {changed:,} of {differences[0].rows:,} changed".replace("0.0e+00", "0")
+    text = "0" if largest == 0 else f"{largest:.1e}"
+    if changed := [found.changed_predictions for found in differences if found.changed_predictions is not None]:
+        text += f"; {max(changed):,} of {differences[0].rows:,} changed"
+    return text
 
 
-def _accuracy_row(comparison: Comparison, cell: CellFigures) -> list[str]:
-    reference, against = comparison.reference, BLANK
-    if reference and reference is not cell and (found := comparison.accuracy_difference(cell, reference)):
-        against = f"{100 * found.value:+.2f} points"
-        if found.low is not None and found.high is not None:
-            against += f" ({100 * found.low:+.2f} to {100 * found.high:+.2f})"
-    values = [
-        cell.accuracy,
-        min(cell.accuracies.values()),
-        max(cell.accuracies.values()),
-        cell.accuracy_spread,
-    ]
-    return [comparison.label(cell), *(percent(value, 2) for value in values), against]
+def _leading_metric(comparison: Comparison) -> Table:
+    metric, rows = comparison.metric, []
+    for cell in comparison.cells:
+        if values := cell.scores(metric.name).values():
+            found = [cell.score(metric.name), min(values), max(values), cell.spread(metric.name)]
+            shown = [score(metric, value, 2) for value in found]
+            rows.append([comparison.label(cell), *shown, _against_reference(comparison, cell)])
+    columns = ["Cell", f"Test {metric.name}", "Lowest", "Highest", "Standard deviation", "Against the reference (95%)"]
+    return Table(columns, rows)
+
+
+def _against_reference(comparison: Comparison, cell: CellFigures) -> str:
+    metric, reference = comparison.metric, comparison.reference
+    if reference is None or reference is cell or not (found := comparison.metric_difference(metric, cell, reference)):
+        return BLANK
+    amount, interval = score_change(metric, found)
+    return f"{amount} ({interval})" if interval else amount
+
+
+def _other_metrics(comparison: Comparison, scored: list[CellFigures]) -> Table:
+    rows = []
+    for metric in comparison.metrics[1:]:
+        row = [metric.name]
+        for cell in scored:
+            mean, spread = score(metric, cell.score(metric.name), 2), cell.spread(metric.name)
+            row.append(mean if spread is None else f"{mean} ± {score(metric, spread, 2)}")
+        rows.append(row)
+    return Table(["Other metrics", *map(comparison.label, scored)], rows)
 
 
 def _confusion(cell: CellFigures, classes: int) -> np.ndarray:
     counts = np.zeros((classes, classes), dtype=np.int64)
     repeats = {run.repeat for run in cell.runs}
-    for score in cell.evaluation.scores if cell.evaluation else []:
-        for true, predicted, count in score.confusion if score.repeat in repeats else []:
+    for each in cell.evaluation.scores if cell.evaluation else []:
+        for true, predicted, count in each.confusion if each.repeat in repeats else []:
             counts[true, predicted] += count
     return counts
 

@@ -10,6 +10,7 @@ from devicebench.aggregate.comparison import Comparison
 from devicebench.report import figures
 from devicebench.report.blocks import Block, Bullets, Table, Text
 from devicebench.report.words import BLANK, duration, number, percent
+from devicebench.techniques import TECHNIQUES
 
 PHASES = ("loading", "transfer", "forward", "backward", "optimizer", "graph")
 SPENT = {
@@ -24,7 +25,7 @@ LOADING_BOUND = 0.3
 def diagnosis(seconds: Mapping[str, float]) -> str:
     total = sum(seconds.values())
     if "graph" in seconds:
-        return "the step is one CUDA graph, which fuses its phases, so they cannot be timed apart"
+        return "the step is replayed as one graph, which fuses its phases, so they cannot be timed apart"
     shares = {phase: seconds.get(phase, 0.0) / total for phase in SPENT}
     shares["model"] = (seconds["forward"] + seconds["backward"]) / total
     # Loading is named even when it comes second, because it is the part that one can remove.
@@ -49,38 +50,37 @@ def where_time_goes(comparison: Comparison) -> list[Block]:
             *(duration(seconds[cell].get(phase)) for phase in table),
             number(cell.flops and cell.flops / 1e9),
             percent(cell.flops / cell.ceiling_flops, 0) if cell.flops and cell.ceiling_flops else BLANK,
-            f"{max(run.peak_memory_bytes or 0 for run in cell.runs) / 1e6:,.0f} MB",
+            f"{cell.peak_memory_bytes / 1e6:,.0f} MB" if cell.peak_memory_bytes else BLANK,
         ]
         for cell in seconds
     ]
     blocks: list[Block] = [
-        Bullets([f"{comparison.label(cell)}: {diagnosis(seconds[cell])}{_caveat(cell)}." for cell in seconds]),
+        Bullets([_finding(comparison.label(cell), cell, seconds[cell]) for cell in seconds]),
         figures.phases(table.div(table.sum(axis=1), axis=0)),
         Table(["Cell", *map(str.capitalize, table), "GFLOP/s", "Of the ceiling", "Peak memory"], rows),
     ]
     return blocks + _decoding(comparison)
 
 
-def _caveat(cell: CellFigures) -> str:
-    plan = cell.runs[0].plan
-    notes = {
-        "compile": "; the compiler fuses operators within each pass",
-        "fourier_conv": "; its GFLOP/s count direct convolutions, some of which it does with less arithmetic",
-    }
-    own = "".join(note for name, note in notes.items() if plan and name in plan.techniques)
-    return own + "; backward includes the exchange of gradients" * (cell.device.count > 1)
+def _finding(label: str, cell: CellFigures, seconds: Mapping[str, float]) -> str:
+    parts = [diagnosis(seconds)]
+    # An old plan may name a technique that is no longer in the table.
+    parts += [row.remark for name, row in TECHNIQUES.items() if row.remark and name in cell.techniques]
+    if cell.device.count > 1:
+        parts.append("backward includes the exchange of gradients")
+    return f"{label}: {'; '.join(parts)}."
 
 
 def _decoding(comparison: Comparison) -> list[Block]:
     best = comparison.ranking[0]
     rate = best.runs[0].dataset.decode_images_per_second
-    if not (rate and best.images_per_second):
+    if not (rate and best.items_per_second):
         return []
     return [
         Text(
             f"Every mode here reads images that were decoded once. A script that decodes the original files in "
             f"every epoch gets at most {number(rate)} images/s from each core, as measured while preparing them: "
             f"feeding {comparison.label(best)} that way would keep "
-            f"{number(best.images_per_second / rate, 2)} cores busy."
+            f"{number(best.items_per_second / rate, 2)} cores busy."
         )
     ]

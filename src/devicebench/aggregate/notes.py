@@ -1,0 +1,99 @@
+"""What a reader must know about one cell's numbers."""
+
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from devicebench.aggregate import runs
+from devicebench.aggregate.cell import CellFigures
+from devicebench.devices.kinds import KINDS
+from devicebench.techniques import Change, that_change
+
+WIDE_SPREAD = 0.2
+FLAG = "(!)"
+
+
+class NoteKind(Enum):
+    FAILURE = auto()
+    DOUBT = auto()
+    """The numbers are less than trustworthy."""
+    CAVEAT = auto()
+    """The cell did not do all that was asked, which changes how its answer reads."""
+    DETAIL = auto()
+    """Why something is blank, or means less than it seems to."""
+
+
+class Note(NamedTuple):
+    kind: NoteKind
+    text: str
+
+
+def texts(notes: Iterable[Note], kind: NoteKind) -> list[str]:
+    return [note.text for note in notes if note.kind is kind]
+
+
+def notes_on(cell: CellFigures) -> list[Note]:
+    if cell.status == "failed":
+        return [Note(NoteKind.FAILURE, text) for text in _failures(cell)]
+    if not cell.runs:
+        return []
+    by_kind = {NoteKind.DOUBT: _doubts(cell), NoteKind.CAVEAT: _caveats(cell), NoteKind.DETAIL: _details(cell)}
+    return [Note(kind, text) for kind, found in by_kind.items() for text in found]
+
+
+def _failures(cell: CellFigures) -> Iterable[str]:
+    """Each cause once."""
+    by_cause: dict[str, str] = {}
+    for failure in cell.records.failures:
+        by_cause.setdefault(failure.cause, failure.text)
+    return by_cause.values()
+
+
+def _doubts(cell: CellFigures) -> Iterator[str]:
+    first = cell.runs[0]
+    for run in cell.runs:
+        if causes := runs.disturbances(run):
+            yield f"repeat {run.repeat} was disturbed: {' and '.join(causes)}"
+    if cell.epoch_times and (spread := max(cell.epoch_times) / min(cell.epoch_times) - 1) > WIDE_SPREAD:
+        yield f"wide spread: its slowest repeat took {spread:.0%} longer than its fastest"
+    for group in cell.by_hardware[1:]:
+        yield (
+            f"different hardware: repeat {', '.join(str(run.repeat) for run in group)} ran on "
+            f"{group[0].hardware.label} and is left out; the figures are for {first.hardware.label}"
+        )
+    if runs.busy_threads(first) > first.hardware.cores:
+        yield f"its {runs.busy_threads(first)} threads shared {first.hardware.cores} cores"
+    if cell.parity_failed:
+        yield "a checkpoint failed the parity check"
+
+
+def _caveats(cell: CellFigures) -> Iterator[str]:
+    if cell.status == "timed":
+        text = "stopped by time_limit: it has no final score, and its total time is a projection"
+        if parts := [run.epochs[0].share for run in cell.runs if run.epochs and not run.epochs[0].complete]:
+            text += f"; its time per {cell.length.epoch_name} is scaled from the first {min(parts):.0%}"
+        yield text
+    if plan := cell.runs[0].plan:
+        for name, reason in plan.dropped.items():
+            if name in that_change(Change.PRECISION):
+                yield f"no {name}: {reason}"
+    for name in cell.non_finite_metrics:
+        yield f"its {name} is left blank, as it is not finite in every repeat"
+
+
+def _details(cell: CellFigures) -> Iterator[str]:
+    if not cell.epoch_times:
+        yield "evaluation only: no training was timed"
+    elif len(cell.runs) == 1:
+        yield "one repeat: no interval"
+    if resumed := [str(run.repeat) for run in cell.runs if run.resumed_after]:
+        yield f"repeat {', '.join(resumed)} was interrupted and resumed"
+    model, is_team = cell.runs[0].model, cell.device.count > 1
+    changes_masks = not that_change(Change.DROPOUT_MASKS).isdisjoint(cell.techniques)
+    if model.has_dropout and (changes_masks or is_team or KINDS[cell.device.kind].is_accelerator):
+        yield "not step-identical: dropout masks depend on the device and the memory layout"
+    # micro_batches splits batches too, but it is part of the recipe, and so the same in all cells that are compared.
+    if model.has_batch_norm and is_team:
+        yield "not step-identical: BatchNorm sees only each device's part of a batch"
+    for failure in cell.records.parity_failures:
+        yield f"not scored on another device: {failure.text}"
