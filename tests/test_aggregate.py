@@ -9,6 +9,7 @@ from scipy import stats
 from devicebench.aggregate import manual, runs
 from devicebench.aggregate.comparison import comparisons
 from devicebench.aggregate.intervals import ratio
+from devicebench.aggregate.length import Length
 from devicebench.aggregate.measures import Measure
 from devicebench.aggregate.tables import as_csv, tables
 from devicebench.aggregate.write import write_results
@@ -113,6 +114,11 @@ def test_a_task_is_counted_in_its_own_unit_and_stretches():
         "lm,a,tuned,0,loss,1.9",
         "lm,a,tuned,0,'=mae,3.0",
     ]
+
+
+@pytest.mark.parametrize(("steps", "stretch"), [(2009, 200), (7, 1)])
+def test_a_stretch_is_a_tenth_of_the_steps_by_default(steps, stretch):
+    assert Length.of({"steps": steps}).epoch_steps == stretch
 
 
 def test_a_short_last_stretch_is_scaled_before_the_median():

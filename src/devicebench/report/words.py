@@ -37,6 +37,10 @@ def score(metric: Metric, value: float | None, decimals: int = 1) -> str:
     return percent(value, decimals) if metric.is_share else number(value, 4)
 
 
+def score_spread(metric: Metric, spread: float | None) -> str:
+    return percent(spread, 2) if metric.is_share else number(spread, 2)
+
+
 def score_change(metric: Metric, change: Estimate) -> tuple[str, str | None]:
     """The difference, and its interval if it has one."""
 

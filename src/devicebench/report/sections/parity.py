@@ -10,7 +10,7 @@ from devicebench.aggregate.comparison import Comparison
 from devicebench.records import Difference
 from devicebench.report import figures
 from devicebench.report.blocks import Block, Details, Table, Text
-from devicebench.report.words import BLANK, percent, score, score_change
+from devicebench.report.words import BLANK, percent, score, score_change, score_spread
 
 
 def same_model(comparison: Comparison) -> list[Block]:
@@ -59,11 +59,11 @@ def _leading_metric(comparison: Comparison) -> Table:
     metric, rows = comparison.metric, []
     for cell in comparison.cells:
         if values := cell.scores(metric.name).values():
-            found = [cell.score(metric.name), min(values), max(values), cell.spread(metric.name)]
-            shown = [score(metric, value, 2) for value in found]
+            found = [cell.score(metric.name), min(values), max(values)]
+            shown = [*(score(metric, value, 2) for value in found), score_spread(metric, cell.spread(metric.name))]
             rows.append([comparison.label(cell), *shown, _against_reference(comparison, cell)])
     columns = ["Cell", f"Test {metric.name}", "Lowest", "Highest", "Standard deviation", "Against the reference (95%)"]
-    return Table(columns, rows)
+    return Table(columns, rows).without_blank_columns()
 
 
 def _against_reference(comparison: Comparison, cell: CellFigures) -> str:
@@ -80,7 +80,7 @@ def _other_metrics(comparison: Comparison, scored: list[CellFigures]) -> Table:
         row = [metric.name]
         for cell in scored:
             mean, spread = score(metric, cell.score(metric.name), 2), cell.spread(metric.name)
-            row.append(mean if spread is None else f"{mean} ± {score(metric, spread, 2)}")
+            row.append(mean if spread is None else f"{mean} ± {score_spread(metric, spread)}")
         rows.append(row)
     return Table(["Other metrics", *map(comparison.label, scored)], rows)
 

@@ -83,18 +83,25 @@ def _split_row(comparison: Comparison, cell: CellFigures) -> list[str]:
 def cost(comparison: Comparison) -> list[Block]:
     if all(cell.device.price_per_hour is None for cell in comparison.timed):
         return [Text("No timed device has a price_per_hour.")]
-    unreached = "missed" if comparison.experiment.target else "no target"
     rows = [
         [
             comparison.label(cell),
             "no price" if cell.device.price_per_hour is None else money(cell.device.price_per_hour),
             _projected(cell, duration(cell.total_seconds)),
             _projected(cell, money(cell.cost(cell.total_seconds))),
-            unreached if cell.seconds_to_target is None else money(cell.cost(cell.seconds_to_target)),
+            _cost_to_target(comparison, cell),
         ]
         for cell in comparison.timed
     ]
     return [Table(["Cell", "Per hour", "Time per run", "Cost per run", "Cost to the target"], rows)]
+
+
+def _cost_to_target(comparison: Comparison, cell: CellFigures) -> str:
+    if not comparison.experiment.target or comparison.target_is_unknown:
+        return "no target"
+    if cell.seconds_to_target is None:
+        return "stopped before it" if cell.status == "timed" else "missed"
+    return money(cell.cost(cell.seconds_to_target))
 
 
 def inference(comparison: Comparison) -> list[Block]:
