@@ -30,6 +30,7 @@ wildcard_constraints:
 
 include: "workflow/rules/image.smk"
 include: "workflow/rules/fetch.smk"
+include: "workflow/rules/weights.smk"
 include: "workflow/rules/prepare.smk"
 include: "workflow/rules/check.smk"
 include: "workflow/rules/tune.smk"

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import ssl
 from pathlib import Path
 
 from devicebench.errors import UserError
@@ -14,6 +15,12 @@ def program() -> str:
     if found := shutil.which("apptainer") or shutil.which("singularity"):
         return found
     raise UserError("container mode needs Apptainer, which is not on the PATH. Install it, or drop --use-singularity.")
+
+
+def host_certificates(preferred: str | None = None) -> Path | None:
+    """The host's bundle, which a container needs behind a proxy that signs with its own."""
+    bundle = preferred or os.environ.get("SSL_CERT_FILE") or ssl.get_default_verify_paths().cafile
+    return Path(bundle) if bundle and Path(bundle).is_file() else None
 
 
 def is_confined_root() -> bool:

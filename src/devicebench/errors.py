@@ -1,7 +1,22 @@
 """The one error type for what a user can mend."""
 
 import difflib
+import os
+import shlex
+import sys
 from collections.abc import Iterable
+
+IN_IMAGE = "DEVICEBENCH_IN_IMAGE"
+"""The variable by which a job knows that it runs in container mode."""
+PACKAGE_OF_MODULE = {
+    "PIL": "pillow",
+    "bs4": "beautifulsoup4",
+    "cv2": "opencv-python-headless",
+    "open_clip": "open-clip-torch",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
+}
 
 
 class UserError(Exception):
@@ -31,6 +46,16 @@ def brief(error: BaseException) -> str:
     """An exception's type and first line."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:300]}".removesuffix(": ")
+
+
+def install_advice(error: BaseException) -> str | None:
+    """The line that installs a missing package. None for any other error."""
+    if not isinstance(error, ModuleNotFoundError) or not error.name or "." in error.name:
+        return None
+    package = PACKAGE_OF_MODULE.get(error.name, error.name)
+    if os.environ.get(IN_IMAGE):
+        return f"To install that package, add it to the study: container: {{packages: [{package}]}}"
+    return f"To install that package: {shlex.quote(sys.executable)} -m pip install {package}"
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -3,7 +3,7 @@ CHECK_OUTPUT = paths.check("{experiment}", "{key}")
 
 rule check:
     input:
-        ancient(wiring.needs(CHECK_OUTPUT, "prepare")),
+        ancient(wiring.needs(CHECK_OUTPUT, "weights", "prepare")),
     output:
         CHECK_OUTPUT,
     log:

@@ -3,7 +3,7 @@ EVALUATE_OUTPUT = paths.evaluation(CELL, "{scorer}", "{key}")
 
 rule evaluate:
     input:
-        ancient(wiring.needs(EVALUATE_OUTPUT, "prepare", "check")),
+        ancient(wiring.needs(EVALUATE_OUTPUT, "weights", "prepare", "check")),
         runs=wiring.runs,
     output:
         EVALUATE_OUTPUT,

@@ -3,7 +3,7 @@ PREPARE_OUTPUT = paths.prepared("{dataset}", "{key}")
 
 rule prepare:
     input:
-        ancient(wiring.needs(PREPARE_OUTPUT, "fetch")),
+        ancient(wiring.needs(PREPARE_OUTPUT, "fetch", "size")),
     output:
         PREPARE_OUTPUT,
     log:

@@ -4,7 +4,7 @@ RUN = paths.run(CELL, "{repeat}")
 # All that decides a run is in its fingerprint, so no input's age is a reason to train again.
 rule train:
     input:
-        ancient(wiring.needs(RUN / layout.RUN_RECORD, "prepare", "check", "tune")),
+        ancient(wiring.needs(RUN / layout.RUN_RECORD, "weights", "prepare", "check", "tune")),
     output:
         [RUN / name for name in layout.RUN_OUTPUTS],
     log:

@@ -3,7 +3,7 @@ TUNE_OUTPUT = paths.plan(CELL)
 
 rule tune:
     input:
-        ancient(wiring.needs(TUNE_OUTPUT, "prepare", "check")),
+        ancient(wiring.needs(TUNE_OUTPUT, "weights", "prepare", "check")),
     output:
         TUNE_OUTPUT,
     log:

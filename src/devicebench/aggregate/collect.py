@@ -15,6 +15,7 @@ from devicebench.records import (
 )
 from devicebench.study.layout import RUN_OUTPUTS, RUN_RECORD, log_of
 from devicebench.study.model import Cell, Study
+from devicebench.study.recipe import recipe_with_revisions
 
 UNEXPLAINED = "the job ended without a message. It was killed, perhaps for lack of memory or time."
 
@@ -26,8 +27,8 @@ def collect(study: Study) -> Results:
         devices={name: _device(study, name) for name in study.devices},
         experiments={
             name: ExperimentResults(
-                recipe=spec.recipe,
-                dataset=spec.settings.dataset,
+                recipe=recipe_with_revisions(study, name),
+                dataset=spec.settings.dataset and study.original_name(spec.settings.dataset),
                 target_accuracy=spec.settings.target_accuracy,
                 target=spec.settings.target,
             )
@@ -48,7 +49,9 @@ def _device(study: Study, name: str) -> DeviceResults:
 
 def _cell(study: Study, cell: Cell) -> CellResults:
     dataset = study.experiments[cell.experiment].settings.dataset
-    before = {"fetch": study.fetched(dataset), "prepare": study.prepared(dataset)} if dataset else {}
+    before = {"weights": study.fetched_weights(cell.experiment)}
+    if dataset:
+        before |= {"fetch": study.fetched(dataset), "prepare": study.prepared(dataset)}
     before["check"] = study.check(cell.experiment)
     found = CellResults(experiment=cell.experiment, device=cell.device, mode=cell.mode, folder=f"runs/{cell.folder}")
     for repeat, folder in enumerate(study.runs(cell)):

@@ -15,12 +15,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from devicebench.config.experiment import Recipe
 from devicebench.data.prepared import Prepared, open_prepared
-from devicebench.errors import UserError, brief, is_out_of_memory
+from devicebench.errors import UserError, brief, install_advice, is_out_of_memory
+from devicebench.models.adapt import notes_on
 from devicebench.models.build import build_model, refuse_batches_of_one
 from devicebench.models.user_file import unfollowed_imports, user_line
 from devicebench.records import DatasetInfo, ModelCheck
 from devicebench.study.model import Study
-from devicebench.study.recipe import confirm_unchanged
+from devicebench.study.recipe import job_settings
 from devicebench.workload.predict import pixels_for
 
 IMAGES = 3
@@ -44,11 +45,11 @@ class NoCuda(TorchFunctionMode):
 
 
 def check_experiment(study: Study, name: str) -> None:
-    confirm_unchanged(study, name)
-    experiment = study.experiments[name].settings
+    experiment = job_settings(study, name)
     found = check_model(experiment, open_prepared(study.prepared_entry(experiment.dataset)))
     print(
-        f"{name}: the model fits the data, and has {found.parameters:,} parameters.",
+        f"{name}: the model fits the data, and has {found.parameters:,} parameters."
+        + "".join(f" {note}" for note in found.notes),
         *found.warnings,
         sep="\nwarning: ",
     )
@@ -99,6 +100,7 @@ def _inspect(
         has_dropout=not torch.equal(torch_state, torch.get_rng_state()),
         has_batch_norm=any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()),
         has_unused_parameters=any(parameter.grad is None for parameter in trainable),
+        notes=notes_on(model),
         draws_on_host=host_state != _host_random_state(model),
     )
     with torch.no_grad():
@@ -136,9 +138,8 @@ def _forward(
         if is_out_of_memory(error):
             raise
         if not isinstance(error, RuntimeError | ValueError | AssertionError):
-            raise UserError(
-                f"{recipe.model} fails{user_line(error, file)}: {brief(error)}. Mend its forward."
-            ) from None
+            fix = install_advice(error) or "Mend its forward."
+            raise UserError(f"{recipe.model} fails{user_line(error, file)}: {brief(error)}. {fix}") from None
         raise UserError(f"{misfit}: {brief(error)}{user_line(error, file)}. {fix}") from None
     if not isinstance(outputs, torch.Tensor):
         raise UserError(f"{recipe.model} returns a {type(outputs).__name__}. Return only the tensor of class scores.")

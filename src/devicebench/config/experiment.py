@@ -139,6 +139,20 @@ class Recipe(Section):
             raise ValueError(f"a batch of {self.batch_size} has no {self.micro_batches} parts. Lower micro_batches.")
         return self
 
+    @model_validator(mode="after")
+    def _has_one_start(self) -> Self:
+        if not self.model:
+            return self
+        if self.pretrained and not self.model.startswith(("torchvision:", "timm:")):
+            raise ValueError(
+                f"pretrained is for torchvision:NAME and timm:NAME. To start {self.model} from a file, use weights."
+            )
+        if self.pretrained and self.weights:
+            raise ValueError("pretrained and weights both say what to start from. Remove one.")
+        if self.freeze and not (self.pretrained or self.weights):
+            raise ValueError("freeze would keep the backbone random. Add pretrained: true or weights, or remove it.")
+        return self
+
     @property
     def source_file(self) -> str | None:
         """The user's Python file: the task, or the one that holds the model."""

@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
+from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from devicebench.config import spellings
@@ -136,11 +137,25 @@ class Dataset(Section):
         return self
 
 
+def _package(text: str) -> str:
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        requirement = None
+    if requirement is None or requirement.url:
+        raise ValueError(f"'{text}' is not a package. Write its name, with a version or without, as in timm==1.0.20.")
+    if requirement.name.lower() in ("torch", "torchvision"):
+        raise ValueError(f"the image has {requirement.name} already. Remove it, and set container.torch for another.")
+    return str(requirement)
+
+
 class Container(Section):
     """The image of container mode."""
 
     image: str | None = None
     """A ready image, by path or URI, in place of building one."""
+    packages: Annotated[list[Annotated[str, AfterValidator(_package)]], BeforeValidator(listed)] = []
+    """What pip adds to the image, as in [timm, transformers==5.17.0]."""
     torch: Annotated[str, Field(pattern=r"^2\.(9|1[0-4])\.\d+$")] = "2.14.1"
     torch_build: Annotated[str, Field(pattern=r"^(default|cpu|cu\d+)$")] = "default"
     """default, cpu, or a CUDA build such as cu126."""

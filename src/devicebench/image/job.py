@@ -1,12 +1,8 @@
 """A study's image, built or pulled into the cache."""
 
 import os
-import re
 import shlex
-import shutil
-import ssl
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +10,8 @@ from devicebench.apptainer import is_confined_root, program
 from devicebench.config.settings import Container
 from devicebench.errors import UserError
 from devicebench.files import cache_entry
+from devicebench.image.network import network_variables
+from devicebench.image.packages import add_packages
 from devicebench.records import Manifest
 from devicebench.study.model import Study
 
@@ -32,6 +30,8 @@ def obtain_image(study: Study) -> None:
                 parent = "/var/tmp" if " " in str(draft) else draft
                 with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as scratch:
                     _build(settings, definitions, draft, Path(scratch), study.cache)
+    if settings.packages:
+        add_packages(study)
     Manifest(entry=str(study.image.path)).write(study.layout.image(study.image.key))
 
 
@@ -88,17 +88,9 @@ def _debian_mirror() -> str:
 
 
 def _host_network_settings(scratch: Path) -> Path:
-    """What pip needs behind a proxy or a mirror. It is bound during the build, so none of it stays in the image."""
+    """A folder that is bound during the build, so that none of it stays in the image."""
     folder = scratch / "host"
     folder.mkdir()
-    pip = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True, check=False)
-    configured = dict(re.findall(r"^[^=]*\.([\w-]+)='(.*)'$", pip.stdout, re.MULTILINE))
-    variables = {name: value for name, value in os.environ.items() if re.fullmatch("(?i)(https?|no)_proxy", name)}
-    if "index-url" in configured:
-        variables["PIP_INDEX_URL"] = configured["index-url"]
-    bundle = configured.get("cert") or os.environ.get("SSL_CERT_FILE") or ssl.get_default_verify_paths().cafile
-    if bundle and Path(bundle).is_file():
-        shutil.copyfile(bundle, folder / "ca.pem")
-        variables["PIP_CERT"] = "/mnt/ca.pem"
+    variables = network_variables(folder, seen_at=Path("/mnt"))
     (folder / "env").write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()))
     return folder

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from devicebench.config.experiment import Recipe
-from devicebench.errors import UserError, brief, suggest
+from devicebench.config.experiment import Normalize, Recipe
+from devicebench.errors import UserError, brief, install_advice
 from devicebench.fast.randomness import seed_everything
+from devicebench.models import zoo
+from devicebench.models.adapt import add_note, freeze_backbone
 from devicebench.models.global_settings import own_settings_kept
 from devicebench.models.reference import MODELS, Shape
 from devicebench.models.user_file import find_in_file, user_line
@@ -30,7 +32,7 @@ def build_model(recipe: Recipe, data: DatasetInfo, seed: int) -> nn.Module:
         if constructor:
             model = _from_user(constructor, recipe.model_args, shape, classes)
         elif source:
-            model = _from_torchvision(name, recipe.model_args, shape, classes)
+            model = zoo.from_zoo(recipe, shape, classes)
         else:
             model = MODELS[name](shape, classes, **recipe.model_args)
         if not isinstance(model, nn.Module):
@@ -38,17 +40,26 @@ def build_model(recipe: Recipe, data: DatasetInfo, seed: int) -> nn.Module:
         if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
             with torch.no_grad():
                 model.eval()(torch.zeros(1, *shape))
+        if recipe.pretrained:
+            _note_published(model, recipe, data)
+        if recipe.weights:
+            load_weights(model, Path(recipe.weights), new_last_layer=recipe.trains)
+        if recipe.freeze:
+            freeze_backbone(model, shape)
     except UserError:
         raise
     except Exception as error:
+        if recipe.pretrained and not isinstance(error, TypeError | ValueError | AssertionError | RuntimeError):
+            raise UserError(
+                f"the weights of {recipe.model} cannot be fetched: {brief(error)}. Check this host's network, or "
+                "copy them into the cache that HF_HOME (for timm) or TORCH_HOME (for torchvision) names."
+            ) from None
         small = not source and isinstance(error, RuntimeError)
         fix = "Raise the dataset's size." if small else "Check model_args, which its constructor is called with."
         raise UserError(
             f"{recipe.model} cannot be built for {data.height} x {data.width} images"
-            f"{user_line(error, file)}: {brief(error)}. {fix}"
+            f"{user_line(error, file)}: {brief(error)}. {install_advice(error) or fix}"
         ) from None
-    if recipe.weights:
-        load_weights(model, Path(recipe.weights))
     return model.train()
 
 
@@ -64,26 +75,19 @@ def _from_user(constructor: Any, arguments: dict[str, Any], shape: Shape, classe
     return constructor(**({key: value for key, value in usual.items() if key in accepted} | arguments))
 
 
-def _from_torchvision(name: str, arguments: dict[str, Any], shape: Shape, classes: int) -> nn.Module:
-    import torchvision  # It takes a second, which most jobs need not spend.
-
-    classifiers = torchvision.models.list_models(torchvision.models)
-    if name not in classifiers:
-        raise UserError(f"torchvision has no classifier '{name}'. {suggest(name, classifiers)}")
-    if arguments.get("weights") or arguments.get("pretrained"):
-        raise UserError("model_args cannot download weights. Save them to a file, and name it under weights.")
-    defaults: dict[str, Any] = {"num_classes": classes}
-    if name in ("googlenet", "inception_v3"):
-        defaults |= {"aux_logits": False, "init_weights": True}
-    if name.startswith("vit_"):
-        defaults["image_size"] = shape[1]
-    if name == "maxvit_t":
-        defaults["input_size"] = shape[1:]
-    model = torchvision.models.get_model(name, **(defaults | arguments))
-    first = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
-    if shape[0] == 1:  # As if the grey image were repeated in all three channels.
-        first.in_channels, first.weight = 1, nn.Parameter(first.weight.detach().sum(1, keepdim=True))
-    return model
+def _note_published(model: nn.Module, recipe: Recipe, data: DatasetInfo) -> None:
+    expects, used = zoo.expected_input(recipe), recipe.normalize or Normalize()
+    size = f"{data.height} x {data.width} images"
+    if (data.height, data.width) != expects.size:
+        size += " (they expect {} x {})".format(*expects.size)
+    scale = f"mean {used.mean} and std {used.std}"
+    if used != (wanted := expects.normalize_for(data.channels)):
+        scale += f" (they expect {wanted.mean} and {wanted.std})"
+    add_note(model, f"The published weights of {recipe.model} are given {size}, normalised with {scale}.")
+    if data.channels == 1:
+        add_note(model, "The images are grey, so the first layer's weights were summed over the three colours.")
+    if (published := zoo.published_classes(recipe)) != len(data.classes):
+        add_note(model, f"The last layer, for {published} classes, was replaced by a new one for {len(data.classes)}.")
 
 
 def refuse_batches_of_one(recipe: Recipe, data: DatasetInfo, check: ModelCheck, devices: int) -> None:

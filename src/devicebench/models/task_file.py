@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from devicebench.config.experiment import Recipe
-from devicebench.errors import UserError, brief, is_out_of_memory, suggest
+from devicebench.errors import UserError, brief, install_advice, is_out_of_memory, suggest
 from devicebench.fast.randomness import seed_everything
 from devicebench.models.global_settings import own_settings_kept
 from devicebench.models.user_file import import_file, user_line
@@ -78,7 +78,8 @@ class TaskFile:
             if is_out_of_memory(error):
                 raise
             where = user_line(error, self.path) or f" in {self.path.name}"
-            raise UserError(f"{what} fails{where}: {brief(error)}. Mend the file, or its args.") from None
+            fix = install_advice(error) or "Mend the file, or its args."
+            raise UserError(f"{what} fails{where}: {brief(error)}. {fix}") from None
 
     @own_settings_kept()
     def data(self) -> tuple[Any, Any]:
@@ -108,7 +109,7 @@ class TaskFile:
         if not isinstance(model, nn.Module):
             raise UserError(f"model() of {self.path.name} gives a {type(model).__name__}. Return a torch.nn.Module.")
         if self._recipe.weights:
-            load_weights(model, Path(self._recipe.weights))
+            load_weights(model, Path(self._recipe.weights), new_last_layer=self._recipe.trains)
         return model.train()
 
 

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from devicebench.errors import UserError, brief, suggest
+from devicebench.errors import UserError, brief, install_advice, suggest
 from devicebench.files import digest
 from devicebench.study.code import PACKAGE, import_roots, model_sources
 
@@ -88,9 +88,9 @@ def import_file(file: Path) -> tuple[ModuleType, list[str]]:
     except SystemExit as error:
         raise UserError(f"{file} exits when it is imported{user_line(error, file)}. {GUARD}") from None
     except ImportError as error:
+        fix = install_advice(error) or "Mend the import, or install a version of the package that has it."
         raise UserError(
-            f"{file} cannot be imported: {error}{user_line(error, file)}. Install that package where the jobs "
-            "run (in container mode, in the image), put the file beside the model's, or remove the import."
+            f"{file} cannot be imported: {error}{user_line(error, file)}. A file of your own belongs beside it. {fix}"
         ) from None
     except SyntaxError as error:
         raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}. Mend that line.") from None

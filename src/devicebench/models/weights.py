@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import nn
 
 from devicebench.errors import UserError, brief
 from devicebench.files import write_whole
+from devicebench.models.adapt import OUTPUT_LAYERS, add_note
 
 NESTING_KEYS = (
     "state_dict",
@@ -49,9 +51,17 @@ def save_whole(content: object, path: Path) -> None:
     write_whole(path, buffer.getvalue())
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
+def load_weights(model: nn.Module, path: Path, *, new_last_layer: bool = False) -> None:
+    """With `new_last_layer`, a last layer of another size keeps the model's fresh weights, and a note says so."""
     expected = model.state_dict()
     found = _without_wrappers(_state_dict(path), expected)
+    found = _with_tied_weights(found, model)
+    if new_last_layer:
+        for name in _resized_last_layers(model, found):
+            before, after = len(found[f"{name}weight"]), len(expected[f"{name}weight"])
+            found |= {key: expected[key] for key in (f"{name}weight", f"{name}bias") if key in expected}
+            layer = f"The last layer, {name[:-1]}," if name else "The last layer"
+            add_note(model, f"{layer} has {before} outputs in {path.name}, and was replaced by a new one with {after}.")
     problems = [f"missing from the file: {key}" for key in expected if key not in found and not _is_counter(key)]
     problems += [f"not in the model: {key}" for key in found if key not in expected]
     problems += [
@@ -62,7 +72,27 @@ def load_weights(model: nn.Module, path: Path) -> None:
     if problems:
         fix = "Use the model, model_args and classes that it was saved with."
         raise UserError("\n".join([f"{path} does not fit the model. {fix}", *problems]))
-    model.load_state_dict(expected | found)
+    expected.update(found)  # In place, since some layers read their version from its _metadata.
+    model.load_state_dict(expected)
+
+
+def _resized_last_layers(model: nn.Module, found: dict[str, Any]) -> list[str]:
+    """As prefixes of keys. Had an inner layer other outputs, the next would have other inputs, and not fit."""
+    return [
+        prefix
+        for name, layer in model.named_modules()
+        if isinstance(layer, OUTPUT_LAYERS)
+        and isinstance(saved := found.get((prefix := f"{name}.".lstrip(".")) + "weight"), torch.Tensor)
+        and saved.shape[1:] == layer.weight.shape[1:]
+        and saved.shape != layer.weight.shape
+    ]
+
+
+def _with_tied_weights(found: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """safetensors stores a parameter that has several names under one of them."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    saved = {id(parameter): found[key] for key, parameter in named.items() if key in found}
+    return {key: saved[id(parameter)] for key, parameter in named.items() if id(parameter) in saved} | found
 
 
 def _is_counter(key: str) -> bool:
@@ -71,6 +101,11 @@ def _is_counter(key: str) -> bool:
 
 
 def _state_dict(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() == ".safetensors":
+        try:
+            return safetensors.torch.load_file(path)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is not a whole safetensors file ({error}). Save or download it again.") from None
     try:
         with torch.serialization.safe_globals(HARMLESS):
             content = torch.load(path, map_location="cpu", weights_only=True)

@@ -9,12 +9,15 @@ from devicebench.study.model import Study
 
 def prepare_dataset(study: Study, name: str) -> None:
     spec, entry = study.datasets[name], study.prepared_entry(name)
+    original, options = study.original_name(name), spec.options
+    if spec.sized_for:
+        options = options.model_copy(update={"size": study.chosen_size(name)})
 
     def confirm() -> None:
-        if not spec.downloads and local_content(name, spec.source, study.cache) != spec.content:
-            raise UserError(f"the files of dataset '{name}' changed after the study started. Run again.")
+        if not spec.downloads and local_content(original, spec.source, study.cache) != spec.content:
+            raise UserError(f"the files of dataset '{original}' changed after the study started. Run again.")
 
-    prepare(name, spec.source, spec.options, entry, confirm)
+    prepare(original, spec.source, options, entry, confirm)
     info = DatasetInfo.read(entry / "dataset.json")
     print(
         f"{name}: {info.train_count:,} training and {info.test_count:,} test images, "

@@ -1,5 +1,6 @@
 """Which files under the results a study names, and deleting the rest."""
 
+import os
 import re
 import shutil
 from contextlib import suppress
@@ -17,6 +18,7 @@ OURS = [
     f"checks/*/{KEY}.*",
     f"probes/*/{KEY}.*",
     f"data/*/*-{KEY}.*",
+    f"weights/*/*-{KEY}.*",
     f"image/{KEY}.*",
     f"frozen/study-{KEY}.json",
     f"frozen/code-{KEY}",
@@ -34,8 +36,11 @@ def prune(study: Study) -> list[Path]:
     repeats = [path for path in root.glob(f"runs/*/*/*/{KEY}/*") if re.fullmatch(r"\d+", path.name)]
     removed = []
     for path in sorted({path for pattern in OURS for path in root.glob(pattern)} | set(repeats)):
-        if path not in named and path.exists():
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path not in named and os.path.lexists(path):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
             removed.append(path)
             with suppress(OSError):
                 for parent in path.relative_to(root).parents[:-1]:
@@ -65,6 +70,8 @@ def _named(study: Study) -> set[Path]:
     layout = study.layout
     records = [
         *map(study.check, study.experiments),
+        *map(study.fetched_weights, study.experiments),
+        *map(study.pin, study.experiments),
         *map(study.probed, study.devices),
         *map(study.fetched, study.datasets),
         *map(study.prepared, study.datasets),
@@ -72,4 +79,6 @@ def _named(study: Study) -> set[Path]:
         *([layout.image(study.image.key)] if study.image else []),
     ]
     folders = [path for cell in study.cells for path in (layout.cell(cell.folder), *study.runs(cell))]
+    if study.image:
+        folders += [layout.packages(study.image.key), layout.packages_lock(study.image.key)]
     return {*records, *map(log_of, records), *folders, layout.frozen(study.key), layout.code(study.code)}

@@ -37,7 +37,7 @@ def stage_digests() -> dict[str, str]:
     imports = {name: _our_imports(text) & texts.keys() for name, text in texts.items()}
     found = {"all": digest(digests)}
     for script in (name for name in texts if name.startswith("scripts/")):
-        found[Path(script).stem] = digest({name: digests[name] for name in _reachable(script, imports.__getitem__)})
+        found[Path(script).stem] = digest({name: digests[name] for name in reachable(script, imports.__getitem__)})
     return found
 
 
@@ -54,7 +54,7 @@ def _our_imports(source: str) -> set[str]:
     return files
 
 
-def _reachable(start: File, imports_of: Callable[[File], Iterable[File]]) -> set[File]:
+def reachable(start: File, imports_of: Callable[[File], Iterable[File]]) -> set[File]:
     found, waiting = {start}, [start]
     while waiting:
         fresh = set(imports_of(waiting.pop())) - found
@@ -88,7 +88,7 @@ def model_sources(model_file: Path) -> set[Path]:
     if not model_file.is_file():
         raise UserError(f"the file {model_file} does not exist. Relative paths start at {Path.cwd()}.")
     roots = import_roots(model_file)
-    return _reachable(model_file, lambda file: _imported_files(file, roots))
+    return reachable(model_file, lambda file: _imported_files(file, roots))
 
 
 def model_source_digest(model_file: Path) -> str:
@@ -96,11 +96,30 @@ def model_source_digest(model_file: Path) -> str:
     return digest(sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in model_sources(model_file)))
 
 
-def _imported_files(file: Path, roots: list[Path]) -> list[Path]:
+def imported_packages(model_file: Path) -> set[str]:
+    """The top-level names that the user's files import, also inside functions, but for those files themselves."""
+    sources, names = model_sources(model_file), set()
+    for node in (node for file in sources for node in ast.walk(_parsed(file))):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    own = {file.stem for file in sources - {model_file}}
+    own |= {file.parent.name for file in sources if file.stem == "__init__"}
+    # A folder without __init__.py is the user's only where one of its files is imported.
+    in_folders = {f"{file.parent.name}.{file.stem}" for file in sources}
+    return {name.partition(".")[0] for name in names if ".".join(name.split(".")[:2]) not in in_folders} - own
+
+
+def _parsed(file: Path) -> ast.AST:
     try:
-        tree = ast.parse(file.read_bytes())
+        return ast.parse(file.read_bytes())
     except (SyntaxError, ValueError):
-        return []  # The check stage reports it, with its line.
+        return ast.parse("")  # The check stage reports it, with its line.
+
+
+def _imported_files(file: Path, roots: list[Path]) -> list[Path]:
+    tree = _parsed(file)
     for call in ast.walk(tree):  # Folders that the file itself puts on the path, as far as it spells them out.
         if isinstance(call, ast.Call) and ast.unparse(call.func) in ("sys.path.append", "sys.path.insert"):
             words = [part.value for part in ast.walk(call) if isinstance(part, ast.Constant)]

@@ -35,6 +35,19 @@ class Layout:
     def image(self, key: str) -> Path:
         return self.root / "image" / f"{key}.json"
 
+    def packages(self, key: str) -> Path:
+        """A link to the folder in the cache that holds `container.packages`."""
+        return self.image(key).with_suffix(".packages")
+
+    def packages_lock(self, key: str) -> Path:
+        return self.image(key).with_suffix(".txt")
+
+    def fetched_weights(self, experiment: str, key: str) -> Path:
+        return self.root / "weights" / experiment / f"fetched-{key}.json"
+
+    def pin(self, experiment: str, key: str) -> Path:
+        return self.root / "weights" / experiment / f"pin-{key}.json"
+
     def fetched(self, dataset: str, key: str) -> Path:
         return self.root / "data" / dataset / f"fetched-{key}.json"
 

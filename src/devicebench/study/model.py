@@ -4,12 +4,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from devicebench.config.experiment import Experiment
 from devicebench.config.settings import Container, Dataset, Device
 from devicebench.errors import UserError, suggest
 from devicebench.files import digest
 from devicebench.records import Record, Stored
 from devicebench.study.layout import Layout
+from devicebench.study.published import ExpectedInput, Pin, Published, Revisions
 
 
 class DatasetSpec(Record):
@@ -23,6 +26,9 @@ class DatasetSpec(Record):
     """A digest of all that decides the prepared data."""
     link_targets: tuple[Path, ...] = ()
     """Where its symbolic links lead, if a container must be shown that."""
+    original: str | None = None
+    sized_for: str | None = None
+    """These two name the dataset of which this is a copy, and the experiment whose weights decide its size."""
 
 
 class ExperimentSpec(Record):
@@ -33,6 +39,9 @@ class ExperimentSpec(Record):
     check_key: str
     reads: tuple[Path, ...] = ()
     """The user's files and folders that its jobs read, besides code and prepared datasets."""
+    versions: dict[str, str] = Field(default_factory=dict)
+    """Of the packages that it uses. Empty in container mode, where the image stands for them."""
+    published: Published | None = None
 
 
 class DeviceSpec(Record):
@@ -106,11 +115,49 @@ class Study(Stored):
             raise UserError(f"the study has no cell '{name}'. {suggest(name, self._cells_by_name)}")
         return self._cells_by_name[name]
 
+    def original_name(self, dataset: str) -> str:
+        return self.datasets[dataset].original or dataset
+
+    def chosen_size(self, dataset: str) -> tuple[int, int] | None:
+        """What pretrained weights ask of a dataset that sets no size. It is known once they are fetched."""
+        experiment = self.datasets[dataset].sized_for
+        expects = self.expected_input(experiment) if experiment else None
+        return expects.size if expects else None
+
     def prepared_entry(self, dataset: str) -> Path:
-        return self.cache / "prepared" / self.datasets[dataset].key
+        """Models that expect the same size share one."""
+        name = self.datasets[dataset].key
+        if self.datasets[dataset].sized_for:
+            name += "-{}x{}".format(*self.chosen_size(dataset) or "??")
+        return self.cache / "prepared" / name
 
     def fetched(self, dataset: str) -> Path:
-        return self.layout.fetched(dataset, self.datasets[dataset].content)
+        return self.layout.fetched(self.original_name(dataset), self.datasets[dataset].content)
+
+    def fetched_weights(self, experiment: str) -> Path:
+        """No job writes it for an experiment that downloads nothing."""
+        published = self.experiments[experiment].published
+        return self.layout.fetched_weights(experiment, digest(published and (published.key, published.departure)))
+
+    def weights_caches(self) -> dict[str, Path]:
+        """By the variable that names each. Empty if no experiment downloads."""
+        return next((spec.published.caches.variables for spec in self.experiments.values() if spec.published), {})
+
+    def pin(self, experiment: str) -> Path:
+        published = self.experiments[experiment].published
+        return self.layout.pin(experiment, published.key if published else "none")
+
+    def pinned(self, experiment: str) -> Pin | None:
+        return Pin.read(self.pin(experiment)) if self.pin(experiment).exists() else None
+
+    def expected_input(self, experiment: str) -> ExpectedInput | None:
+        pin = self.pinned(experiment)
+        return pin.expects if pin else None
+
+    def revisions(self, experiment: str) -> Revisions:
+        """Of the published weights that its runs start from. Empty until they are fetched."""
+        published, pin = self.experiments[experiment].published, self.pinned(experiment)
+        return published.revisions(pin) if published and pin else {}
 
     def prepared(self, dataset: str) -> Path:
         return self.layout.prepared(dataset, self.datasets[dataset].key)

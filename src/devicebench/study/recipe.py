@@ -11,8 +11,10 @@ from devicebench.config.experiment import Experiment, Recipe
 from devicebench.data.listing import ANY_SUFFIX, content_digest
 from devicebench.errors import UserError
 from devicebench.files import absolute
+from devicebench.records import DatasetInfo
 from devicebench.study.code import model_source_digest
 from devicebench.study.model import Study
+from devicebench.study.packages import version_of
 
 FIRST_KEYS = {"model", "model_args", "weights", "epochs", "batch_size", "label_smoothing", "normalize", "augment"}
 """Every recipe of format 1 has these. Later keys are left out at their defaults, so that old and new results pair."""
@@ -84,7 +86,33 @@ def recipe_of(experiment: Experiment, reads: list[Path], cache: Path) -> dict[st
     return recipe
 
 
+def recipe_with_revisions(study: Study, experiment: str) -> dict[str, Any]:
+    """As results hold it, so that runs from other published weights are never paired."""
+    recipe, revisions = study.experiments[experiment].recipe, study.revisions(experiment)
+    return recipe | {"published_weights": revisions} if revisions else recipe
+
+
+def job_settings(study: Study, experiment: str) -> Experiment:
+    """What a job that builds the model works from: unchanged since the start, and normalised as its weights expect."""
+    confirm_unchanged(study, experiment)
+    settings, expects = study.experiments[experiment].settings, study.expected_input(experiment)
+    if settings.normalize or not (expects and settings.dataset):
+        return settings
+    data = DatasetInfo.read(study.prepared_entry(settings.dataset) / "dataset.json")
+    return settings.model_copy(update={"normalize": expects.normalize_for(data.channels)})
+
+
 def confirm_unchanged(study: Study, experiment: str) -> None:
+    confirm_own_files(study, experiment)
+    spec, revisions = study.experiments[experiment], study.revisions(experiment)
+    if spec.published and spec.published.caches.present(revisions) != revisions:
+        raise UserError(f"the published weights of '{experiment}' changed after the study started. Run again.")
+    for package, version in spec.versions.items():
+        if version_of(package) != version:
+            raise UserError(f"{package} was {version} when the study started, and is no longer. Run again.")
+
+
+def confirm_own_files(study: Study, experiment: str) -> None:
     """A job must not file the results of a model that was edited while it queued under the old fingerprint."""
     spec = study.experiments[experiment]
     if recipe_of(spec.settings, list(spec.reads), study.cache) != spec.recipe:

@@ -15,7 +15,10 @@ from devicebench.errors import UserError, suggest
 from devicebench.files import absolute, digest, file_digest
 from devicebench.study.code import PIPELINE, stage_digests
 from devicebench.study.devices import Host, identity, resolve_devices
+from devicebench.study.layout import Layout
 from devicebench.study.model import Cell, DatasetSpec, DeviceSpec, ExperimentSpec, ImageSpec, Study
+from devicebench.study.packages import installed_versions, may_download
+from devicebench.study.published import find_published
 from devicebench.study.recipe import files_read, recipe_of, with_absolute_paths
 
 # Every key counts towards a fingerprint unless it is listed here, so that a new one cannot be forgotten.
@@ -23,6 +26,7 @@ DATASET_NOT_COUNTING = {"path", "mirrors", "public_mirrors", "timeout", "max_unp
 EXPERIMENT_NOT_COUNTING = {"name", "dataset", "target", "target_accuracy", "devices", "modes"}
 NOT_COUNTING_IN_BASELINE = {"plan", "tune_budget"}
 RECIPE_NOT_CHECKED = {"epochs", "steps", "evaluate_every", "schedule", "grad_clip"}
+DECIDE_DOWNLOADS = ("model", "model_args", "task", "args", "files", "model_source")
 
 
 def cache_folder(configured: str | None = None) -> Path:
@@ -31,7 +35,7 @@ def cache_folder(configured: str | None = None) -> Path:
 
 def resolve(settings: Settings, host: Host) -> Study:
     cache, code = cache_folder(settings.cache), stage_digests()
-    image = _image(settings.container, cache) if host.in_container else None
+    image = _with_packages(_image(settings.container, cache)) if host.in_container else None
     software = image.key if image else host.torch
     resolved_devices, notes = resolve_devices(settings, host)
     devices = {
@@ -52,14 +56,30 @@ def resolve(settings: Settings, host: Host) -> Study:
             datasets[name] = _dataset(name, settings.datasets.get(name, Dataset()), cache, code["prepare"])
             if image and not datasets[name].downloads:
                 datasets[name].link_targets = tuple(sorted(link_targets(datasets[name].source)))
+        if name and typed.pretrained and not datasets[name].options.size:
+            copy = datasets[name].model_copy(update={"original": name, "sized_for": typed.name})
+            name = f"{name}@{typed.name}"
+            datasets[name] = copy
         try:
             experiment = with_absolute_paths(typed).model_copy(update={"dataset": name})
             reads = files_read(experiment, ours=[results, cache])
             recipe = recipe_of(experiment, reads, cache)
-            basis = (name and datasets[name].key, software, code["check"])
+            versions = {} if image else installed_versions(experiment)
+            published = None
+            if may_download(experiment):
+                key = digest([recipe.get(each) for each in DECIDE_DOWNLOADS], software, versions)
+                published = find_published(key, Layout(results).pin(typed.name, key), cache)
+            basis = (name and datasets[name].key, software, versions, published and published.departure, code["check"])
             checked = {key: value for key, value in recipe.items() if key not in RECIPE_NOT_CHECKED}
             check_key = digest(checked, typed.trains, typed.target and typed.target.metric, basis)
-            spec = ExperimentSpec(settings=experiment, recipe=recipe, check_key=check_key, reads=tuple(reads))
+            spec = ExperimentSpec(
+                settings=experiment,
+                recipe=recipe,
+                check_key=check_key,
+                reads=tuple(reads),
+                versions=versions,
+                published=published,
+            )
             experiments[typed.name] = spec
             cells += _cells(spec, settings, devices, (basis, code["tune"], code["train"]), code["evaluate"])
         except UserError as error:
@@ -114,6 +134,15 @@ def _image(settings: Container, cache: Path) -> ImageSpec:
         key = digest(files, settings.torch, settings.torch_build, settings.bootstrap)
     label = settings.image or f"devicebench-{key}.sif"
     return ImageSpec(settings=settings, key=key, path=cache / "images" / key / "image.sif", label=label)
+
+
+def _with_packages(image: ImageSpec) -> ImageSpec:
+    """They lie beside the image, whose file stays the same."""
+    packages = sorted(image.settings.packages)
+    if not packages:
+        return image
+    label = f"{image.label} with {', '.join(packages)}"
+    return image.model_copy(update={"key": digest(image.key, packages), "label": label})
 
 
 def _dataset(name: str, options: Dataset, cache: Path, code: str) -> DatasetSpec:

@@ -17,6 +17,7 @@ from devicebench.models.weights import plain_weights, save_whole
 from devicebench.records import Epoch, Plan, Run
 from devicebench.study.layout import RUN_OUTPUTS, RUN_RECORD, WEIGHTS, WITNESS
 from devicebench.study.model import Cell, Study
+from devicebench.study.packages import used_versions
 from devicebench.train import journal
 from devicebench.train.loop import run_epoch
 from devicebench.train.phases import measure_phases
@@ -70,7 +71,7 @@ def _train(study: Study, cell: Cell, repeat: int, folder: Path) -> None:
             "device": device.model_dump(mode="json"),
         },
         hardware=team.opened.hardware,
-        versions=versions(work.device),
+        versions=versions(work.device) | used_versions(study.experiments[cell.experiment]),
         image=study.image.label if study.image else None,
         dataset=work.data.info,
         model=work.check,

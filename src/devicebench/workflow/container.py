@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from devicebench.apptainer import is_confined_root
+from devicebench.apptainer import host_certificates, is_confined_root
 from devicebench.data.listing import link_targets
 from devicebench.devices.kinds import KINDS
 from devicebench.errors import UserError
@@ -12,6 +12,8 @@ from devicebench.study.code import import_roots
 from devicebench.study.model import Study
 
 SYSTEM_FOLDERS = {Path("/"), Path("/usr"), Path("/opt"), Path("/var")}
+CERTIFICATES = Path(".snakemake/images/ca.pem")
+"""A copy of the host's, where jobs in the image can see it."""
 
 
 def image_link(study: Study) -> str:
@@ -25,18 +27,20 @@ def link_image(study: Study) -> None:
     link.parent.mkdir(parents=True, exist_ok=True)
     link.unlink(missing_ok=True)
     link.symlink_to(study.image.path)
+    if bundle := host_certificates():
+        shutil.copyfile(bundle, CERTIFICATES)
 
 
 def set_environment(study: Study) -> None:
     """Through variables, since --apptainer-args on the command line would replace a profile's."""
-    folders = [study.cache, study.results.absolute()]
+    folders = [study.cache, study.results.absolute(), *study.weights_caches().values()]
+    for made in folders:
+        made.mkdir(parents=True, exist_ok=True)
     folders += [dataset.source for dataset in study.datasets.values() if not dataset.downloads]
     for spec in study.experiments.values():
         folders += spec.reads
         if spec.settings.source_file:
             folders += import_roots(Path(spec.settings.source_file))
-    for made in folders[:2]:
-        made.mkdir(parents=True, exist_ok=True)
     folders += [target for dataset in study.datasets.values() for target in dataset.link_targets]
     folders += [target for spec in study.experiments.values() for path in spec.reads for target in link_targets(path)]
     binds = [os.environ["APPTAINER_BIND"]] if os.environ.get("APPTAINER_BIND") else []

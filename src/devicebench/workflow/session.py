@@ -18,6 +18,7 @@ from devicebench.study.code import CHECKOUT, PIPELINE, copy_code
 from devicebench.study.devices import Host
 from devicebench.study.layout import PAGES, RESULTS_RECORD, TABLES, conclusion
 from devicebench.study.model import Study
+from devicebench.study.published import FetchedWeights
 from devicebench.study.resolve import resolve
 from devicebench.workflow import container
 from devicebench.workflow.cluster import MACHINE
@@ -73,6 +74,13 @@ def _forget_lost_cache_entries(study: Study) -> None:
     entries |= {study.fetched(name): dataset.source for name, dataset in study.datasets.items()}
     if study.image:
         entries[study.layout.image(study.image.key)] = study.image.path
+    if study.image and study.image.settings.packages and study.image.path.exists():
+        entries[study.layout.image(study.image.key)] = study.layout.packages(study.image.key)
+    for name in study.experiments:
+        if (fetched := study.fetched_weights(name)).exists():
+            needed = [study.pin(name), *FetchedWeights.read(fetched).entries]
+            if not all(path.exists() for path in needed):
+                fetched.unlink()
     for manifest, entry in entries.items():
         if not entry.exists():
             manifest.unlink(missing_ok=True)

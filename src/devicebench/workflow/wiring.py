@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from devicebench.apptainer import host_certificates
+from devicebench.errors import IN_IMAGE
 from devicebench.study.layout import RUN_OUTPUTS
 from devicebench.study.model import Cell, Study
 from devicebench.workflow import cluster, container
@@ -22,7 +24,7 @@ class Wiring:
         self.study = study
         self.image = container.image_link(study)
 
-    def script(self, name: str, *arguments: str, on_host: bool = False) -> Callable[..., str]:
+    def script(self, name: str, *arguments: str, on_host: bool = False, online: bool = False) -> Callable[..., str]:
         """The command that runs a stage. `arguments` may name wildcards."""
         code = self.study.layout.code(self.study.code).absolute()
         variables = [
@@ -31,17 +33,26 @@ class Wiring:
             "PYTHONUNBUFFERED=1",
             # A vocabulary made from a set must come out the same in every job.
             "PYTHONHASHSEED=0",
+            *(f"{variable}={folder}" for variable, folder in self.study.weights_caches().items()),
         ]
+        if not online:
+            variables.append("HF_HUB_OFFLINE=1")
+        elif self.study.image and host_certificates():
+            variables += [f"{name}={container.CERTIFICATES}" for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")]
         # torch.compile hands this path to the compiler unquoted. Where that would break, it keeps its own folder.
         if not re.search(r"""[\s'"\\]""", str(self.study.cache)):
             variables.append(f"TORCHINDUCTOR_CACHE_DIR={self.study.cache / 'compiler'}")
         if self.study.image and not on_host:
+            path = str(code)
+            if self.study.image.settings.packages:
+                path += f"{os.pathsep}{self.study.layout.packages(self.study.image.key).absolute()}"
             start = [
                 "env",
                 "-u",
                 "PYTHONHOME",
                 "PYTHONNOUSERSITE=1",
-                f"PYTHONPATH={code}",
+                f"PYTHONPATH={path}",
+                f"{IN_IMAGE}=1",
                 *variables,
                 "python",
             ]
@@ -64,7 +75,9 @@ class Wiring:
         return [self.study.layout.image(self.study.image.key)] if self.study.image else []
 
     def downloads(self) -> list[Path]:
-        return [self.study.fetched(name) for name, dataset in self.study.datasets.items() if dataset.downloads]
+        study = self.study
+        datasets = [study.fetched(name) for name, dataset in study.datasets.items() if dataset.downloads]
+        return datasets + [study.fetched_weights(name) for name, spec in study.experiments.items() if spec.published]
 
     def needs(self, output: Path, *stages: str) -> Callable[[Any], list[Path]]:
         """The image and the outputs of earlier stages, for the job that writes `output`.
@@ -84,6 +97,12 @@ class Wiring:
         study = self.study
         if stage == "fetch":
             return study.fetched(wildcards.dataset) if study.datasets[wildcards.dataset].downloads else None
+        if stage == "size":
+            experiment = study.datasets[wildcards.dataset].sized_for
+            return study.fetched_weights(experiment) if experiment else None
+        if stage == "weights":
+            downloads = study.experiments[wildcards.experiment].published
+            return study.fetched_weights(wildcards.experiment) if downloads else None
         if stage == "prepare":
             dataset = study.experiments[wildcards.experiment].settings.dataset
             return study.prepared(dataset) if dataset else None

@@ -20,7 +20,7 @@ from devicebench.fast.step import HALF_TYPES
 from devicebench.models.build import build_model, refuse_batches_of_one
 from devicebench.records import ModelCheck
 from devicebench.study.model import Study
-from devicebench.study.recipe import confirm_unchanged
+from devicebench.study.recipe import job_settings
 from devicebench.train.startup import optimizer_class
 from devicebench.workload.loader import LoaderBatches
 from devicebench.workload.predict import Predictor, pixels_for
@@ -35,8 +35,7 @@ class Workload:
 
     @classmethod
     def of(cls, study: Study, name: str, team: Team) -> Self:
-        confirm_unchanged(study, name)
-        experiment, check = study.experiments[name].settings, ModelCheck.read(study.check(name))
+        experiment, check = job_settings(study, name), ModelCheck.read(study.check(name))
         if check.cuda_problem and team.opened.gpu_indices:
             raise UserError(check.cuda_problem)
         data = open_prepared(study.prepared_entry(experiment.dataset))

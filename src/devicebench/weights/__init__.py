@@ -1,0 +1,1 @@
+"""Fetching the published weights that an experiment loads."""

@@ -1,0 +1,80 @@
+"""An experiment's model, built once with the network at hand, so that later jobs find its weights in the caches."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from devicebench.config.experiment import Experiment
+from devicebench.errors import UserError
+from devicebench.models import zoo
+from devicebench.models.build import build_model
+from devicebench.models.task_file import TaskFile
+from devicebench.records import DatasetInfo
+from devicebench.study.model import Study
+from devicebench.study.published import FetchedWeights, Pin
+from devicebench.study.recipe import confirm_own_files
+
+
+def fetch_weights(study: Study, name: str) -> None:
+    confirm_own_files(study, name)
+    experiment, published = study.experiments[name].settings, study.experiments[name].published
+    assert published
+    expects = zoo.expected_input(experiment) if experiment.pretrained else None
+    with _files_opened() as opened:
+        if experiment.task:
+            _load_task(experiment)
+        else:
+            _load_classifier(experiment, expects.size if expects else (224, 224))
+    revisions = published.caches.revisions_among(opened)
+    pin = study.pinned(name) or Pin(first=revisions, latest=revisions, expects=expects)
+    pin.latest = revisions
+    pin.write(study.pin(name))
+    if revisions != published.revisions(pin):
+        raise UserError(
+            f"the published weights of '{name}' are no longer those of its earlier runs. "
+            "Run again to train from the new ones."
+        )
+    for source, revision in revisions.items():
+        print(f"{name} loads {source} ({revision}).")
+    FetchedWeights(entries=published.caches.entries_among(opened)).write(study.fetched_weights(name))
+
+
+def _load_classifier(experiment: Experiment, size: tuple[int, int]) -> None:
+    """For a stand-in of the data, which is prepared later and decides nothing that is downloaded."""
+    data = DatasetInfo(
+        classes=list("0123456789"), channels=3, height=size[0], width=size[1], train_count=0, test_count=0, checksum=""
+    )
+    build_model(experiment.model_copy(update={"weights": None, "freeze": None}), data, seed=0)
+
+
+def _load_task(experiment: Experiment) -> None:
+    task = TaskFile(experiment)
+    train, _ = task.data()
+    task.model(train, seed=0)
+    # A tokenizer is often loaded on first use.
+    with task.running("making a batch"):
+        items = [train[0]]
+        if "collate" in task.functions:
+            task.functions["collate"](items)
+
+
+@contextmanager
+def _files_opened() -> Iterator[set[Path]]:
+    """The caches hold other programs' weights too, and no library says which of them it used."""
+    opened: set[Path] = set()
+    watching = True
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if watching and event in ("open", "os.rename"):
+            path = arguments[0] if event == "open" else arguments[1]
+            if isinstance(path, str | os.PathLike):
+                opened.add(Path(path))
+
+    sys.addaudithook(note)
+    try:
+        yield opened
+    finally:
+        watching = False  # An audit hook cannot be removed.
