@@ -4,10 +4,12 @@ import difflib
 import os
 import shlex
 import sys
+import traceback
 from collections.abc import Iterable
 
 IN_IMAGE = "DEVICEBENCH_IN_IMAGE"
 """The variable by which a job knows that it runs in container mode."""
+DOWNLOADERS = ("huggingface_hub/file_download.py", "huggingface_hub/_snapshot_download.py", "torch/hub.py")
 PACKAGE_OF_MODULE = {
     "PIL": "pillow",
     "bs4": "beautifulsoup4",
@@ -48,14 +50,30 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line[:300]}".removesuffix(": ")
 
 
-def install_advice(error: BaseException) -> str | None:
-    """The line that installs a missing package. None for any other error."""
-    if not isinstance(error, ModuleNotFoundError) or not error.name or "." in error.name:
+def known_fix(error: BaseException) -> str | None:
+    """What to do about a missing package or a failed download. None for any other error."""
+    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+        return _install_line(error.name)
+    if not _arose_in_download(error):
         return None
-    package = PACKAGE_OF_MODULE.get(error.name, error.name)
+    return (
+        "The weights could not be fetched. Check their name and the submitting host's network, or copy them into "
+        "the cache that HF_HOME or TORCH_HOME names. Later jobs are offline, so load them while the model is built."
+    )
+
+
+def _arose_in_download(error: BaseException) -> bool:
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(file.endswith(DOWNLOADERS) for file in files):
+        return True
+    return error.__cause__ is not None and _arose_in_download(error.__cause__)
+
+
+def _install_line(module: str) -> str:
+    package = PACKAGE_OF_MODULE.get(module, module)
     if os.environ.get(IN_IMAGE):
-        return f"To install that package, add it to the study: container: {{packages: [{package}]}}"
-    return f"To install that package: {shlex.quote(sys.executable)} -m pip install {package}"
+        return f"Install that package by adding it to the study: container: {{packages: [{package}]}}"
+    return f"Install that package with: {shlex.quote(sys.executable)} -m pip install {package}"
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from devicebench.errors import UserError, brief, error_text, install_advice, is_out_of_memory
+from devicebench.errors import UserError, brief, error_text, is_out_of_memory, known_fix
 from devicebench.study.model import Study
 
 ARGUMENTS = {
@@ -54,7 +54,7 @@ def explain(error: Exception) -> str:
         return f"no permission for {error.filename}. Change its permissions, or choose another folder."
     if is_out_of_memory(error):
         return f"out of memory ({brief(error)}). Set micro_batches, or lower batch_size."
-    if advice := install_advice(error):
-        return f"{error}. {advice}"
+    if advice := known_fix(error):
+        return f"{brief(error)}. {advice}"
     traceback.print_exception(error)
     return brief(error)

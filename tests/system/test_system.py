@@ -110,6 +110,28 @@ def test_files_elsewhere_are_bound_and_the_hosts_packages_are_not(image, project
         assert jobs == ["Aggregating", "Checking", "Evaluating", "Getting", "Training", "Tuning", "Writing"]
 
 
+def test_packages_are_added_to_a_ready_image_and_weights_reach_it(image, project, tmp_path):
+    env = {"HF_HOME": str(tmp_path / "hugging face")}
+    experiment = tiny(model="timm:resnet18.a1_in1k", pretrained=True, freeze="backbone", epochs=1)
+    keys = {"modes": "baseline", "datasets": {"noise": {"path": "noise.npz", "size": 64}}}
+    project.write(experiment, **keys, container={"image": str(image)})
+    output = project.snakemake("download", "--use-singularity", env=env, succeeds=False)
+    assert "container: {packages: [timm]}" in output
+
+    project.write(experiment, **keys, container={"image": str(image), "packages": ["timm"]})
+    project.snakemake("download", "--use-singularity", env=env)
+    added = {path.name for path in project.folder.glob("results/image/*.packages/site-packages/*")}
+    assert "timm" in added and not added & {"torch", "torchvision", "numpy"}
+    project.snakemake("--use-singularity", env=env | {"https_proxy": "http://127.0.0.1:9"})
+    (record,) = project.records()
+    assert record.versions["timm"] and record.image.endswith("with timm")
+    assert not planned_jobs(project.snakemake("-n", "--use-singularity", env=env))
+
+    # This release needs torch 2.2.0, which must not take the place of the image's.
+    project.write(experiment, **keys, container={"image": str(image), "packages": ["torchaudio==2.2.0"]})
+    assert "must fit the image's torch" in project.snakemake("download", "--use-singularity", env=env, succeeds=False)
+
+
 PREEMPT = """
 "$@" &
 until ls results/frozen/study-* >/dev/null 2>&1; do sleep 0.2; done

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from devicebench.config.experiment import Recipe
 from devicebench.data.prepared import Prepared, open_prepared
-from devicebench.errors import UserError, brief, install_advice, is_out_of_memory
+from devicebench.errors import UserError, brief, is_out_of_memory, known_fix
 from devicebench.models.adapt import notes_on
 from devicebench.models.build import build_model, refuse_batches_of_one
 from devicebench.models.user_file import unfollowed_imports, user_line
@@ -138,7 +138,7 @@ def _forward(
         if is_out_of_memory(error):
             raise
         if not isinstance(error, RuntimeError | ValueError | AssertionError):
-            fix = install_advice(error) or "Mend its forward."
+            fix = known_fix(error) or "Mend its forward."
             raise UserError(f"{recipe.model} fails{user_line(error, file)}: {brief(error)}. {fix}") from None
         raise UserError(f"{misfit}: {brief(error)}{user_line(error, file)}. {fix}") from None
     if not isinstance(outputs, torch.Tensor):

@@ -10,6 +10,7 @@ from devicebench.apptainer import program
 from devicebench.errors import UserError
 from devicebench.files import cache_entry, digest, write_whole
 from devicebench.image.network import network_variables
+from devicebench.study.layout import SITE
 from devicebench.study.model import Study
 
 TORCH_VERSIONS = "from importlib.metadata import version\nfor n in 'torch', 'torchvision': print(f'{n}=={version(n)}')"
@@ -45,7 +46,7 @@ def add_packages(study: Study) -> None:
         entry = study.cache / "packages" / digest(study.image.key, lock.read_text())
         with cache_entry(entry) as draft:
             if draft and lock.read_text():
-                python("-m", "pip", "install", "--no-deps", "--target", draft, "--requirement", lock.absolute())
+                python("-m", "pip", "install", "--no-deps", "--target", draft / SITE, "--requirement", lock.absolute())
     link = study.layout.packages(study.image.key)
     link.unlink(missing_ok=True)
     link.symlink_to(entry)

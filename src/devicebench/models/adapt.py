@@ -55,7 +55,7 @@ def freeze_backbone(model: nn.Module, shape: Shape) -> None:
     for module in set(model.modules()) - set(head.modules()):
         # Otherwise BatchNorm's statistics would go on changing, and with them the frozen features.
         if getattr(module, "track_running_stats", False):
-            module.train = partial(_stay_in_evaluation, module)  # type: ignore[method-assign, assignment]
+            module.train = partial(_stay_in_evaluation, module)  # type: ignore[method-assign]
     names = [name for name, module in model.named_modules() if module in head]
     count = sum(parameter.numel() for parameter in head.parameters())
     add_note(model, f"Only {' and '.join(names)} is trained ({count:,} parameters); the rest is frozen.")

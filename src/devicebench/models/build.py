@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from devicebench.config.experiment import Normalize, Recipe
-from devicebench.errors import UserError, brief, install_advice
+from devicebench.errors import UserError, brief, known_fix
 from devicebench.fast.randomness import seed_everything
 from devicebench.models import zoo
 from devicebench.models.adapt import add_note, freeze_backbone
@@ -49,16 +49,15 @@ def build_model(recipe: Recipe, data: DatasetInfo, seed: int) -> nn.Module:
     except UserError:
         raise
     except Exception as error:
-        if recipe.pretrained and not isinstance(error, TypeError | ValueError | AssertionError | RuntimeError):
+        if known := known_fix(error):
             raise UserError(
-                f"the weights of {recipe.model} cannot be fetched: {brief(error)}. Check this host's network, or "
-                "copy them into the cache that HF_HOME (for timm) or TORCH_HOME (for torchvision) names."
+                f"{recipe.model} cannot be built{user_line(error, file)}: {brief(error)}. {known}"
             ) from None
         small = not source and isinstance(error, RuntimeError)
         fix = "Raise the dataset's size." if small else "Check model_args, which its constructor is called with."
         raise UserError(
             f"{recipe.model} cannot be built for {data.height} x {data.width} images"
-            f"{user_line(error, file)}: {brief(error)}. {install_advice(error) or fix}"
+            f"{user_line(error, file)}: {brief(error)}. {fix}"
         ) from None
     return model.train()
 
@@ -86,8 +85,8 @@ def _note_published(model: nn.Module, recipe: Recipe, data: DatasetInfo) -> None
     add_note(model, f"The published weights of {recipe.model} are given {size}, normalised with {scale}.")
     if data.channels == 1:
         add_note(model, "The images are grey, so the first layer's weights were summed over the three colours.")
-    if (published := zoo.published_classes(recipe)) != len(data.classes):
-        add_note(model, f"The last layer, for {published} classes, was replaced by a new one for {len(data.classes)}.")
+    if zoo.published_classes(recipe) != len(data.classes):
+        add_note(model, f"The last layer was replaced by a new one for {len(data.classes)} classes.")
 
 
 def refuse_batches_of_one(recipe: Recipe, data: DatasetInfo, check: ModelCheck, devices: int) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from devicebench.config.experiment import Recipe
-from devicebench.errors import UserError, brief, install_advice, is_out_of_memory, suggest
+from devicebench.errors import UserError, brief, is_out_of_memory, known_fix, suggest
 from devicebench.fast.randomness import seed_everything
 from devicebench.models.global_settings import own_settings_kept
 from devicebench.models.user_file import import_file, user_line
@@ -78,7 +78,7 @@ class TaskFile:
             if is_out_of_memory(error):
                 raise
             where = user_line(error, self.path) or f" in {self.path.name}"
-            fix = install_advice(error) or "Mend the file, or its args."
+            fix = known_fix(error) or "Mend the file, or its args."
             raise UserError(f"{what} fails{where}: {brief(error)}. {fix}") from None
 
     @own_settings_kept()

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from devicebench.errors import UserError, brief, install_advice, suggest
+from devicebench.errors import UserError, brief, known_fix, suggest
 from devicebench.files import digest
 from devicebench.study.code import PACKAGE, import_roots, model_sources
 
@@ -33,7 +33,8 @@ def user_line(error: BaseException, model_file: Path | None) -> str:
     roots = import_roots(model_file) if model_file else []
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
-        if any(map(path.is_relative_to, roots)) and not any(map(path.is_relative_to, NOT_THE_USERS)):
+        installed = "site-packages" in path.parts or any(map(path.is_relative_to, NOT_THE_USERS))
+        if any(map(path.is_relative_to, roots)) and not installed:
             return f" at {path.name}, line {frame.lineno} (`{frame.line}`)"
     return ""
 
@@ -88,13 +89,14 @@ def import_file(file: Path) -> tuple[ModuleType, list[str]]:
     except SystemExit as error:
         raise UserError(f"{file} exits when it is imported{user_line(error, file)}. {GUARD}") from None
     except ImportError as error:
-        fix = install_advice(error) or "Mend the import, or install a version of the package that has it."
+        fix = known_fix(error) or "Mend the import, or install a version of the package that has it."
         raise UserError(
             f"{file} cannot be imported: {error}{user_line(error, file)}. A file of your own belongs beside it. {fix}"
         ) from None
     except SyntaxError as error:
         raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}. Mend that line.") from None
     except Exception as error:
-        raise UserError(f"{file} fails on import{user_line(error, file)}: {brief(error)}. {GUARD}") from None
+        fix = known_fix(error) or GUARD
+        raise UserError(f"{file} fails on import{user_line(error, file)}: {brief(error)}. {fix}") from None
     specs = [getattr(sys.modules[name], "__spec__", None) for name in set(sys.modules) - before]
     return module, [each.origin for each in specs if each and each.has_location and each.origin]

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from devicebench.config.experiment import Normalize, Recipe
-from devicebench.errors import UserError, install_advice, suggest
+from devicebench.errors import UserError, known_fix, suggest
 from devicebench.models.adapt import last_layers, resize_layer
 from devicebench.models.reference import Shape
 from devicebench.study.published import ExpectedInput
@@ -51,7 +51,7 @@ def _timm_config(name: str, *, pretrained: bool) -> Any:
     try:
         import timm
     except ModuleNotFoundError as error:
-        raise UserError(f"timm:{name} cannot be built: {error}. {install_advice(error)}") from None
+        raise UserError(f"timm:{name} cannot be built: {error}. {known_fix(error)}") from None
 
     architecture, _, tag = name.partition(".")
     if not timm.is_model(architecture):
@@ -71,7 +71,8 @@ def _from_timm(name: str, recipe: Recipe, shape: Shape, classes: int) -> nn.Modu
     defaults: dict[str, Any] = {"num_classes": classes, "in_chans": shape[0]}
     if config and config.fixed_input_size and shape[1:] != tuple(config.input_size[1:]):
         defaults["img_size"] = shape[1] if shape[1] == shape[2] else shape[1:]
-    return timm.create_model(name, **(defaults | recipe.model_args | {"pretrained": recipe.pretrained}))
+    arguments: dict[str, Any] = defaults | recipe.model_args | {"pretrained": recipe.pretrained}
+    return timm.create_model(name, **arguments)
 
 
 def _torchvision(name: str) -> Any:

@@ -10,6 +10,8 @@ RUN_OUTPUTS = (RUN_RECORD, WEIGHTS, WITNESS)
 TABLES = ("summary.csv", "runs.csv", "epochs.csv")
 RESULTS_RECORD = "results.json"
 PAGES = ("report.html", "report.md", "summary.txt")
+SITE = "site-packages"
+"""The folder of `container.packages`, by whose name their files are told from the user's own."""
 
 
 def log_of(output: Path) -> Path:

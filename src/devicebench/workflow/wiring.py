@@ -10,7 +10,7 @@ from typing import Any
 
 from devicebench.apptainer import host_certificates
 from devicebench.errors import IN_IMAGE
-from devicebench.study.layout import RUN_OUTPUTS
+from devicebench.study.layout import RUN_OUTPUTS, SITE
 from devicebench.study.model import Cell, Study
 from devicebench.workflow import cluster, container
 
@@ -45,7 +45,7 @@ class Wiring:
         if self.study.image and not on_host:
             path = str(code)
             if self.study.image.settings.packages:
-                path += f"{os.pathsep}{self.study.layout.packages(self.study.image.key).absolute()}"
+                path += f"{os.pathsep}{self.study.layout.packages(self.study.image.key).absolute() / SITE}"
             start = [
                 "env",
                 "-u",
