@@ -9,6 +9,8 @@ from devicebench.errors import UserError
 from devicebench.files import read_optional
 
 CAP_SYS_RESOURCE = 24
+CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
+"""The host's values pass into a container, where their paths name other files."""
 
 
 def program() -> str:

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from support import planned_jobs, tiny
+from support import planned_jobs, tiny, write_folders
 
 pytestmark = pytest.mark.system
 NO_NETWORK = {"https_proxy": "http://127.0.0.1:9", "HTTPS_PROXY": "http://127.0.0.1:9"}
@@ -42,9 +42,11 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_timms_weights_are_fetched_once_and_a_failure_spares_the_others(project, hub):
-    good = tiny(model="timm:resnet18.a1_in1k", pretrained=True, freeze="backbone", epochs=1)
-    project.write(good, modes="baseline").snakemake("download")
-    project.write(good, good | {"name": "typo", "model": "timm:resnet18.a1_in1"}, modes="baseline")
+    write_folders(project.folder / "photos", count=15)
+    keys = {"modes": "baseline", "datasets": {"photos": "photos"}}
+    good = tiny(dataset="photos", model="timm:resnet18.a1_in1k", pretrained=True, freeze="backbone", epochs=1)
+    project.write(good, **keys).snakemake("download")
+    project.write(good, good | {"name": "typo", "model": "timm:resnet18.a1_in1"}, **keys)
     project.snakemake(env=NO_NETWORK, succeeds=False)
     summary = project.table().set_index("experiment")
     assert summary.status.to_dict() == {"tiny": "ok", "typo": "failed"}
@@ -55,12 +57,12 @@ def test_timms_weights_are_fetched_once_and_a_failure_spares_the_others(project,
     recipe = json.loads((project.folder / "results/report/results.json").read_text())["experiments"]["tiny"]["recipe"]
     assert list(recipe["published_weights"].values()) == [branch.read_text()]
 
-    project.write(good, modes="baseline").snakemake(env=NO_NETWORK)
+    project.write(good, **keys).snakemake(env=NO_NETWORK)
     branch.write_text("0" * 40)
     assert any(job.startswith("Training") for job in planned_jobs(project.snakemake("-n")))
     shutil.rmtree(hub)
     assert not planned_jobs(project.snakemake("-n"))
-    project.write(good, modes="baseline", repeats=2)
+    project.write(good, **keys, repeats=2)
     jobs = [job.split()[0] for job in planned_jobs(project.snakemake("-n"))]
     assert jobs == ["Aggregating", "Evaluating", "Fetching", "Training", "Writing"]
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from devicebench.apptainer import host_certificates
+from devicebench.apptainer import CERTIFICATE_VARIABLES, host_certificates
 
 
 def network_variables(folder: Path, seen_at: Path) -> dict[str, str]:
@@ -19,5 +19,5 @@ def network_variables(folder: Path, seen_at: Path) -> dict[str, str]:
         variables["PIP_INDEX_URL"] = configured["index-url"]
     if bundle := host_certificates(configured.get("cert")):
         shutil.copyfile(bundle, folder / "ca.pem")
-        variables["PIP_CERT"] = str(seen_at / "ca.pem")
+        variables |= dict.fromkeys(["PIP_CERT", *CERTIFICATE_VARIABLES], str(seen_at / "ca.pem"))
     return variables

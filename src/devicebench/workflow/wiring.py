@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from devicebench.apptainer import host_certificates
+from devicebench.apptainer import CERTIFICATE_VARIABLES, host_certificates
 from devicebench.errors import IN_IMAGE
 from devicebench.study.layout import RUN_OUTPUTS, SITE
 from devicebench.study.model import Cell, Study
@@ -38,7 +38,7 @@ class Wiring:
         if not online:
             variables.append("HF_HUB_OFFLINE=1")
         elif self.study.image and host_certificates():
-            variables += [f"{name}={container.CERTIFICATES}" for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")]
+            variables += [f"{name}={container.CERTIFICATES.absolute()}" for name in CERTIFICATE_VARIABLES]
         # torch.compile hands this path to the compiler unquoted. Where that would break, it keeps its own folder.
         if not re.search(r"""[\s'"\\]""", str(self.study.cache)):
             variables.append(f"TORCHINDUCTOR_CACHE_DIR={self.study.cache / 'compiler'}")
