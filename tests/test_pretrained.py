@@ -72,7 +72,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(project, publish):
         assert torch.equal(trained["conv1.0.weight"], published["conv1.0.weight"])
     assert [run.settings["experiment"]["normalize"] for run in project.records()] == [IMAGENET, IMAGENET]
     notes = " ".join(ModelCheck.read(study.check("tiny")).notes)
-    assert "32 x 32 images (they expect 224 x 224)" in notes and "new one for 3" in notes and "Only fc" in notes
+    assert "32 x 32 images (they expect 224 x 224)" in notes and "new one for 3" in notes and "frozen but fc" in notes
 
 
 def test_each_experiment_gets_the_size_and_scale_that_it_needs(project, publish):
@@ -96,6 +96,13 @@ def test_grey_images_are_as_if_repeated_in_three_channels(publish):
     recipe, images = Experiment(**pretrained()), torch.rand(2, 1, 32, 32)
     grey, colour = (build_model(recipe, data(channels), seed=0) for channels in (1, 3))
     assert torch.allclose(grey.conv1[0](images), colour.conv1[0](images.repeat(1, 3, 1, 1)), atol=1e-6)
+
+
+def test_a_model_whose_weights_come_with_auxiliary_heads(monkeypatch):
+    weights = torchvision.models.googlenet(init_weights=False).state_dict()
+    monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: weights)
+    model = build_model(Experiment(**pretrained(model="torchvision:googlenet")), data(), seed=0)
+    assert model(torch.rand(2, 3, 32, 32)).shape == (2, 3)
 
 
 def test_other_weights_retrain_and_a_cleared_cache_does_not(project, publish, tmp_path):

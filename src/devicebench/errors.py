@@ -47,7 +47,7 @@ def error_in(log: str) -> str | None:
 def brief(error: BaseException) -> str:
     """An exception's type and first line."""
     first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:300]}".removesuffix(": ")
+    return f"{type(error).__name__}: {first_line[:300].removesuffix('.')}".removesuffix(": ")
 
 
 def known_fix(error: BaseException) -> str | None:

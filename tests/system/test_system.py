@@ -129,7 +129,8 @@ def test_packages_are_added_to_a_ready_image_and_weights_reach_it(image, project
 
     # This release needs torch 2.2.0, which must not take the place of the image's.
     project.write(experiment, **keys, container={"image": str(image), "packages": ["torchaudio==2.2.0"]})
-    assert "must fit the image's torch" in project.snakemake("download", "--use-singularity", env=env, succeeds=False)
+    output = project.snakemake("download", "--use-singularity", env=env, succeeds=False)
+    assert "depends on torch==2.2.0" in output and "must fit the image's torch" in output
 
 
 PREEMPT = """

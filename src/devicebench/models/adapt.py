@@ -58,7 +58,7 @@ def freeze_backbone(model: nn.Module, shape: Shape) -> None:
             module.train = partial(_stay_in_evaluation, module)  # type: ignore[method-assign]
     names = [name for name, module in model.named_modules() if module in head]
     count = sum(parameter.numel() for parameter in head.parameters())
-    add_note(model, f"Only {' and '.join(names)} is trained ({count:,} parameters); the rest is frozen.")
+    add_note(model, f"All is frozen but {' and '.join(names)}, with {count:,} parameters.")
 
 
 def _stay_in_evaluation(module: nn.Module, mode: bool = True) -> nn.Module:

@@ -85,16 +85,17 @@ def _torchvision(name: str) -> Any:
 
 
 def _from_torchvision(name: str, recipe: Recipe, shape: Shape, classes: int) -> nn.Module:
-    defaults: dict[str, Any] = {"aux_logits": False} if name in ("googlenet", "inception_v3") else {}
     if recipe.pretrained:
-        model = _torchvision(name).get_model(name, **(defaults | recipe.model_args | {"weights": "DEFAULT"}))
+        model = _torchvision(name).get_model(name, **(recipe.model_args | {"weights": "DEFAULT"}))
+        if name == "inception_v3":  # Its weights load only with the auxiliary head, which has no loss here.
+            model.aux_logits, model.AuxLogits = False, None
         if classes != PUBLISHED_CLASSES:
             (layer,) = last_layers(model, (3, *expected_input(recipe).size))
             resize_layer(layer, classes)
     else:
-        defaults["num_classes"] = classes
-        if "aux_logits" in defaults:
-            defaults["init_weights"] = True
+        defaults: dict[str, Any] = {"num_classes": classes}
+        if name in ("googlenet", "inception_v3"):
+            defaults |= {"aux_logits": False, "init_weights": True}
         if name.startswith("vit_"):
             defaults["image_size"] = shape[1]
         if name == "maxvit_t":

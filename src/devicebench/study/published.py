@@ -80,7 +80,8 @@ class Caches(Record):
 
     def entries_among(self, files: set[Path]) -> list[Path]:
         entries = {file for file in files if file.parent == self._checkpoints}
-        entries |= {folder / "snapshots" for file in files for folder in file.parents if folder.parent == self.hub}
+        repositories = {folder for file in files for folder in file.parents if folder.parent == self.hub}
+        entries |= {entry for folder in repositories for entry in folder.glob("snapshots/*/*")}
         return sorted(entry for entry in entries if entry.exists())
 
     def present(self, last_seen: Revisions) -> Revisions:
