@@ -29,6 +29,7 @@ lint: install-dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache
 	PATH="$(abspath $(BIN)):$$PATH" snakefmt --check Snakefile workflow/rules
 	"$(BIN)/snakemake" --lint
 
@@ -37,6 +38,7 @@ format: install-dev
 	"$(BIN)/ruff" format .
 	PATH="$(abspath $(BIN)):$$PATH" snakefmt Snakefile workflow/rules
 	"$(BIN)/python" -m devicebench.config.schema > workflow/schemas/study.schema.json
+	"$(BIN)/python" -m devicebench.aggregate.manual docs/report.md
 
 bench: install
 	"$(BIN)/python" benchmarks/speed.py "$(DATA)" $(ARGS)

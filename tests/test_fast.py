@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from devicebench.fast import Batches, TrainStep, learning_rates
 from devicebench.fast.order import Order
+from devicebench.fast.pixels import draws_for
 from devicebench.fast.rewrite import rewritten
 from devicebench.models.reference import MODELS
 from devicebench.train.loop import run_epoch
@@ -24,24 +25,25 @@ OPTIMIZERS = [
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
-@given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 5), st.integers(0, 9), st.integers(0, 9))
-def test_ranks_share_the_single_devices_batches(count, batch_size, ranks, seed, epoch):
-    single = Order(count, batch_size, seed, crop=2, flip=True)
-    draws = single.draws(epoch)
+@given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 5), st.integers(1, 4), st.integers(0, 9))
+def test_ranks_and_micro_batches_share_the_single_devices_batches(count, batch_size, ranks, micro_batches, epoch):
+    draws = draws_for(Order(count, batch_size), epoch, 2, True)
     assert sorted(draws[:, 0]) == list(range(count))
     assert draws[:, 1:3].max() <= 4 and draws[:, 3].max() <= 1
-    orders = [Order(count, batch_size, seed, 2, True, rank, ranks) for rank in range(ranks)]
-    for whole, *parts in zip(single.shares(), *(order.shares() for order in orders), strict=True):
-        rows = [order.draws(epoch)[part.rows] for order, part in zip(orders, parts, strict=True)]
-        assert np.array_equal(
-            np.concatenate([r for r, p in zip(rows, parts, strict=True) if p.weight]), draws[whole.rows]
-        )
-        weighted = np.mean([part.weight * r[:, 0].mean() for r, part in zip(rows, parts, strict=True)])
-        assert weighted == pytest.approx(draws[whole.rows, 0].mean())
+    images = np.zeros((count, 1, 1), np.uint8), [0] * count, batch_size
+    sources = [
+        Batches(*images, crop=2, flip=True, rank=rank, ranks=ranks, micro_batches=micro_batches)
+        for rank in range(ranks)
+    ]
+    for step, shares in enumerate(zip(*(source.epoch(epoch) for source in sources), strict=True)):
+        whole = draws[step * batch_size : (step + 1) * batch_size]
+        parts = [(part.tensors[0].numpy(), part.weight) for share in shares for part in share.parts]
+        assert np.array_equal(np.concatenate([rows for rows, weight in parts if weight]), whole)
+        assert sum(weight * rows[:, 0].mean() for rows, weight in parts) / ranks == pytest.approx(whole[:, 0].mean())
 
 
 def test_epochs_and_seeds_shuffle_differently():
-    assert len({tuple(Order(50, 8, seed).draws(epoch)[:, 0]) for seed in (0, 1) for epoch in (0, 1)}) == 4
+    assert len({tuple(Order(50, 8, seed).shuffled(epoch)[0]) for seed in (0, 1) for epoch in (0, 1)}) == 4
 
 
 @pytest.mark.parametrize(("techniques", "workers"), [(["resident"], 0), ([], 2)])
@@ -120,11 +122,12 @@ class HostReads(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_a_tuned_epoch_reads_nothing_back(project):
-    work = project.write(tiny(model="cifar-cnn", **RECIPE), modes=["baseline"]).workload()
+def test_a_tuned_epoch_reads_nothing_back(project, monkeypatch):
+    work = project.write(tiny(model="cifar-cnn", schedule="cosine", **RECIPE), modes=["baseline"]).workload()
     step = work.step(work.model(0), work.batches(0, ALL), ALL)
+    monkeypatch.setattr("devicebench.train.loop.LOSS_SECONDS", 600)
     with HostReads() as reads:
-        run_epoch(step, 0, lambda number: 0.01 / (1 + number), work.team)
+        run_epoch(work, step, 0)
         assert reads.count == 0
         step(next(step.batches.epoch(0))).item()
         assert reads.count == 1

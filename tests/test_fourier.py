@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from devicebench.fast.fourier import FourierConv, transforms_for
-from devicebench.fast.rewrite import NotRewritable, rewritten
+from devicebench.fast.rewrite import rewritten
+from devicebench.techniques import StepsAside
 from support import tiny
 from test_fast import RECIPE, follows, losses
 
@@ -43,11 +44,11 @@ def test_only_wide_layers_on_small_images_are_rewritten():
         model = nn.Sequential(nn.Conv2d(3, width, 5), nn.BatchNorm2d(width), nn.Conv2d(width, width, 5, padding=2))
         fast = rewritten(model, ["fourier_conv"], torch.rand(count, 3, side, side))
         assert model[1].num_batches_tracked == 0
-        return [module.conv.in_channels for module in fast.modules() if isinstance(module, FourierConv)]
+        return [module.conv.in_channels for module in fast.forward.__self__.modules() if isinstance(module, FourierConv)]
 
     assert chosen(side=16, width=32) == [32]
     for unsuited in [(16, 4), (100, 32), (16, 32, 4096)]:
-        with pytest.raises(NotRewritable):
+        with pytest.raises(StepsAside):
             chosen(*unsuited)
 
 
@@ -56,5 +57,5 @@ def test_training_follows_baseline_step_by_step(project, layout):
     experiment = tiny(model="tudui", optimizer={"name": "sgd", "lr": 0.05}, **RECIPE)
     work = project.write(experiment, modes=["baseline"]).workload()
     assert follows(losses(work, ["resident", "fourier_conv", *layout]), losses(work, None))
-    with pytest.raises(NotRewritable, match="fp32"):
+    with pytest.raises(StepsAside, match="does not go with bf16"):
         losses(work, ["resident", "fourier_conv", "bf16"])

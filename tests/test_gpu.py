@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from devicebench.config.settings import Device
-from devicebench.devices.runtime import half_precision, without_tf32
+from devicebench.devices.runtime import without_tf32
 from devicebench.probe.matmul import probe
 from devicebench.records import Evaluation
 from devicebench.train.run import train
@@ -31,7 +31,7 @@ def test_the_graph_follows_baseline_through_a_schedule_and_short_batches(project
 @pytest.mark.parametrize("half", ["bf16", "fp16"])
 def test_mixed_precision_in_a_graph(project, half):
     work = workload(project)
-    if half == "bf16" and half_precision(work.device) != half:
+    if half == "bf16" and work.team.opened.half_precision() != half:
         pytest.skip("this GPU has no bf16")
     torch.testing.assert_close(losses(work, [*GRAPH, half]), losses(work, GRAPH), rtol=0.05, atol=0)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from devicebench.check.job import stray_tensor
+from devicebench.check.gpu import stray_tensor
 from devicebench.errors import UserError
 from devicebench.models.reference import MODELS
 from devicebench.models.weights import load_weights, plain_weights
@@ -25,7 +25,7 @@ def test_parameter_counts(name, shape, parameters):
 def test_built_in_models_adapt_to_the_data_and_move_whole(name):
     model = MODELS[name]((3, 40, 24), 7)
     assert model(torch.rand(2, 3, 40, 24)).shape == (2, 7)
-    assert stray_tensor(model, (2, 3, 40, 24), None) is None
+    assert stray_tensor(model, lambda model, x: model(x).sum(), torch.rand(2, 3, 40, 24), None) is None
 
 
 def check(project, source=None, **experiment):

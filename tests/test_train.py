@@ -20,7 +20,7 @@ from devicebench.stage import explain
 from devicebench.train import journal
 from devicebench.train.phases import measure_phases
 from devicebench.train.run import train
-from devicebench.workload import loader
+from devicebench.workload.pictures import Pictures
 from support import TUTORIAL_MODEL, finish, same_weights, tiny, wait_for
 
 DDP = {"name": "two", "count": 2, "threads": 1}
@@ -197,8 +197,8 @@ def test_a_slowed_loader_changes_the_diagnosis(project, monkeypatch):
     work = project.write(tiny(model="resnet9", batch_size=8), modes=["baseline"]).workload()
     step = work.step(work.model(0), work.batches(0, None), [])
     assert "forward and backward" in diagnosis(measure_phases(step, work.team, 0.06))
-    read = loader.Samples.__getitem__
-    monkeypatch.setattr(loader.Samples, "__getitem__", lambda self, draw: time.sleep(0.08) or read(self, draw))
+    read = Pictures.picture
+    monkeypatch.setattr(Pictures, "picture", lambda *arguments: time.sleep(0.08) or read(*arguments))
     assert "preparing batches" in diagnosis(measure_phases(step, work.team, 0.5))
 
 
@@ -227,7 +227,7 @@ def test_the_reports_lines_train_the_cells_model(project, recipe):
     experiment = tiny(optimizer={"name": "sgd", "momentum": 0.9}, normalize={"mean": 0.5, "std": 0.5}, **recipe)
     study = project.write(experiment, modes=["tuned"]).run()
     work = project.workload()
-    yours = {"model": work.model(0), "images": work.data.train.images, "labels": work.data.train.labels}
+    yours = {"model": work.model(0), "images": work.task.train.images, "labels": work.task.train.labels}
     exec(lines_for(project.records()[0]), yours)
     torch.testing.assert_close(yours["model"].state_dict(), torch.load(first_run(study) / "model.pt"), rtol=0, atol=0)
 
@@ -236,6 +236,6 @@ def test_a_model_with_view_can_be_called_after_the_reports_lines(project):
     (project.folder / "net.py").write_text(TUTORIAL_MODEL)
     project.write(tiny(model="net.py:Net"), modes=["tuned"]).run()
     work, (run,) = project.workload(), project.records()
-    yours = {"model": work.model(0), "images": work.data.train.images, "labels": work.data.train.labels}
+    yours = {"model": work.model(0), "images": work.task.train.images, "labels": work.task.train.labels}
     exec(lines_for(run), yours)
     assert "reshape_views" in run.plan.techniques and yours["model"](torch.rand(2, 3, 16, 16)).shape == (2, 3)

@@ -74,7 +74,7 @@ def test_a_pinned_plan_is_used_as_far_as_it_applies(project):
 
 
 def test_data_that_would_crowd_the_device_is_streamed(project, monkeypatch):
-    monkeypatch.setattr(choose, "free_memory_bytes", lambda device: 100_000)
+    monkeypatch.setattr("devicebench.devices.hardware.free_memory_bytes", lambda: 100_000)
     assert "streamed" in plan(project).dropped["resident"]
 
 

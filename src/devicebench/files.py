@@ -5,10 +5,12 @@ import json
 import os
 import shutil
 import sqlite3
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -87,6 +89,25 @@ def cache_entry(final: Path) -> Iterator[Path | None]:
             draft.rename(final)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def files_opened() -> Iterator[set[Path]]:
+    """Those that Python opens or renames into place. What a compiled library opens by itself is not seen."""
+    opened: set[Path] = set()
+    watching = True
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if watching and event in ("open", "os.rename"):
+            path = arguments[0] if event == "open" else arguments[1]
+            if isinstance(path, str | os.PathLike):
+                opened.add(Path(path))
+
+    sys.addaudithook(note)
+    try:
+        yield opened
+    finally:
+        watching = False  # An audit hook cannot be removed.
 
 
 def digest(*parts: object) -> str:

@@ -96,7 +96,7 @@ class ModelCheck(Stored):
     data_signature: list[float] = []
     """Sums over a few items, by which a job knows that it has the data that was checked."""
     draws_on_host: bool = False
-    """The forward pass draws Python's or NumPy's random numbers, or changes a Python value, which tracing would freeze."""
+    """The loss draws Python's or NumPy's random numbers, or changes a Python value. A trace would freeze either."""
     cuda_problem: str | None = None
     unfollowed_imports: list[str] = []
     task_functions: dict[str, list[str]] = {}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from devicebench.check.passes import Example, inspect_passes
-from devicebench.errors import UserError, brief, is_out_of_memory
+from devicebench.errors import UserError, brief, is_out_of_memory, known_fix
 from devicebench.fast.forward import class_scores
 from devicebench.models.user_file import user_line
 from devicebench.records import ModelCheck
@@ -53,7 +53,8 @@ def _forward(task: Classifier, model: nn.Module, images: torch.Tensor) -> Any:
         where = user_line(error, Path(file) if file else None)
         if isinstance(error, RuntimeError | ValueError | AssertionError):
             raise UserError(f"{_misfit(task)}: {brief(error)}{where}. {MISFIT_FIX}") from None
-        raise UserError(f"{task.experiment.model} fails{where}: {brief(error)}. Mend its forward.") from None
+        fix = known_fix(error) or "Mend its forward."
+        raise UserError(f"{task.experiment.model} fails{where}: {brief(error)}. {fix}") from None
 
 
 def _scores(task: Classifier, outputs: Any, rows: int) -> torch.Tensor:

@@ -5,9 +5,10 @@ from pathlib import Path
 from devicebench.check.classifier import check_classifier
 from devicebench.check.gpu import HardCodedCuda, NoCuda, stray_tensor
 from devicebench.check.passes import example_batch
-from devicebench.check.reads import files_opened, undeclared
+from devicebench.check.reads import undeclared
 from devicebench.check.user_task import check_user_task, try_collating
 from devicebench.errors import UserError
+from devicebench.files import files_opened
 from devicebench.models.user_file import unfollowed_imports, user_line
 from devicebench.study.model import Study
 from devicebench.workload.classifier import Classifier
@@ -40,7 +41,8 @@ def check_experiment(study: Study, name: str) -> None:
     if file:
         check.unfollowed_imports = unfollowed_imports(file)
         check.cuda_problem = stray_tensor(model, task.loss, batch.decoded, file)
-    if spec.settings.task and (unlisted := undeclared(opened, [*spec.reads, study.cache, study.results.resolve()])):
+    known = [*spec.reads, study.cache, study.results.resolve(), *study.weights_caches().values()]
+    if spec.settings.task and (unlisted := undeclared(opened, known)):
         check.cautions.append(
             f"The task reads {', '.join(unlisted)}, so a change there should retrain it, and will not. "
             "List what it reads under files."

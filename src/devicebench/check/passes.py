@@ -13,6 +13,7 @@ from devicebench.fast.nested import copied
 from devicebench.fast.order import Order
 from devicebench.fast.randomness import host_generators
 from devicebench.fast.updates import Updates
+from devicebench.models.adapt import notes_on
 from devicebench.records import ModelCheck
 from devicebench.workload.predict import Predictor
 from devicebench.workload.task import Task, spread_over
@@ -54,6 +55,7 @@ def inspect_passes(task: Task, model: nn.Module, example: Example) -> ModelCheck
         has_dropout=not torch.equal(torch_state, torch.get_rng_state()),
         has_batch_norm=any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()),
         has_convolutions=any(parameter.ndim == 4 for parameter in model.parameters()),
+        notes=list(notes_on(model)),
         has_unused_parameters=any(parameter.grad is None for parameter in trainable),
     )
     with torch.no_grad():

@@ -17,9 +17,9 @@ Wrap = Callable[[nn.Module], nn.Module]
 
 
 def class_scores(outputs: Any, rows: int) -> Any:
-    """A row of scores per image, from what classifiers return: the logits or the first of several, or a single logit."""
+    """A row of scores per image, from what classifiers return: logits, the first of several, or a single logit."""
     while isinstance(outputs, tuple | list | Mapping) and outputs:
-        outputs = outputs.get("logits", [*outputs.values()][0]) if isinstance(outputs, Mapping) else outputs[0]
+        outputs = outputs.get("logits", next(iter(outputs.values()))) if isinstance(outputs, Mapping) else outputs[0]
     if not isinstance(outputs, torch.Tensor):
         return outputs
     if outputs.ndim < 2 and (rows == 1 or outputs.shape == (rows,)):  # The model ends in squeeze().

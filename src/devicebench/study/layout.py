@@ -10,6 +10,8 @@ RUN_OUTPUTS = (RUN_RECORD, WEIGHTS, WITNESS)
 TABLES = ("summary.csv", "runs.csv", "epochs.csv", "metrics.csv")
 RESULTS_RECORD = "results.json"
 PAGES = ("report.html", "report.md", "summary.txt")
+SITE = "site-packages"
+"""The folder of `container.packages`, by whose name their files are told from the user's own."""
 
 
 def log_of(output: Path) -> Path:
@@ -34,6 +36,19 @@ class Layout:
 
     def image(self, key: str) -> Path:
         return self.root / "image" / f"{key}.json"
+
+    def packages(self, key: str) -> Path:
+        """A link to the folder in the cache that holds `container.packages`."""
+        return self.image(key).with_suffix(".packages")
+
+    def packages_lock(self, key: str) -> Path:
+        return self.image(key).with_suffix(".txt")
+
+    def fetched_weights(self, experiment: str, key: str) -> Path:
+        return self.root / "weights" / experiment / f"fetched-{key}.json"
+
+    def pin(self, experiment: str, key: str) -> Path:
+        return self.root / "weights" / experiment / f"pin-{key}.json"
 
     def fetched(self, dataset: str, key: str) -> Path:
         return self.root / "data" / dataset / f"fetched-{key}.json"

@@ -14,6 +14,7 @@ from devicebench.models.weights import plain_weights, save_whole
 from devicebench.records import Epoch, Run
 from devicebench.study.layout import RUN_OUTPUTS, RUN_RECORD, WEIGHTS, WITNESS
 from devicebench.study.model import Cell, Study
+from devicebench.study.packages import installed_versions
 from devicebench.train import journal
 from devicebench.train.loop import run_epoch
 from devicebench.train.phases import measure_phases
@@ -51,7 +52,7 @@ def _train(study: Study, cell: Cell, repeat: int, folder: Path) -> None:
             "device": device.model_dump(mode="json"),
         },
         hardware=team.opened.hardware,
-        versions=team.opened.versions(),
+        versions=team.opened.versions() | installed_versions(work.experiment),
         image=study.image.label if study.image else None,
         dataset=work.task.info,
         model=work.check,

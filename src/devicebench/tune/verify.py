@@ -159,4 +159,5 @@ def _dropout_layers_off(model: nn.Module) -> None:
 def _only_statistics_on(model: nn.Module) -> None:
     """cuDNN's recurrent layers have no backward pass in evaluation mode."""
     for module in model.modules():
-        module.training = isinstance(module, nn.modules.batchnorm._NormBase | nn.RNNBase)
+        if not isinstance(module, nn.modules.batchnorm._NormBase | nn.RNNBase):
+            module.training = False

@@ -19,7 +19,7 @@ from devicebench.fast.order import Order
 from devicebench.fast.source import BatchSource
 from devicebench.records import ModelCheck
 from devicebench.study.model import Study
-from devicebench.study.recipe import confirm_unchanged
+from devicebench.study.recipe import job_settings
 from devicebench.techniques import Change, that_change
 from devicebench.workload.classifier import Classifier
 from devicebench.workload.predict import Predictor
@@ -28,8 +28,7 @@ from devicebench.workload.user_task import UserTask
 
 
 def open_task(study: Study, name: str) -> Task:
-    confirm_unchanged(study, name)
-    experiment = study.experiments[name].settings
+    experiment = job_settings(study, name)
     if experiment.dataset:
         return Classifier(experiment, open_prepared(study.prepared_entry(experiment.dataset)))
     return UserTask(experiment)
