@@ -1,5 +1,6 @@
 """One way of training, in a process of its own. For each number of seconds on stdin it takes a turn."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -7,44 +8,64 @@ from pathlib import Path
 import numpy as np
 
 import peers
-from devicebench.devices.runtime import clock, open_device
-from devicebench.devices.team import Team
-from devicebench.records import Plan
+import task_peers
+from devicebench.data.prepared import open_prepared
+from devicebench.devices.runtime import open_device
 from devicebench.study.model import Study
 from devicebench.train.loop import run_epoch
-from devicebench.workload.workload import Workload
+from devicebench.workload.setup import import_what_steps_would, set_up
 
 PEERS = {
-    "plain": peers.plain,
-    "plain + workers": lambda *arguments: peers.plain(*arguments, workers=2),
-    "plain + compile": lambda *arguments: peers.plain(*arguments, compiled=True),
-    "expert": peers.expert,
+    "plain": ("plain", {}),
+    "plain + workers": ("plain", {"workers": 2}),
+    "plain + compile": ("plain", {"compiled": True}),
+    "expert": ("expert", {}),
 }
 
 
-def main(frozen: str, recipe_text: str, device_name: str, way: str) -> None:
-    study, recipe = Study.read(Path(frozen)), json.loads(recipe_text)
-    team = Team(open_device(study.devices[device_name].settings))
-    work = Workload.of(study, recipe["name"], team)
-    started = clock(work.device)
-    if way in PEERS:
-        # Read whole, as torchvision holds its images. Copying the memory map would count twice in the peak.
-        images = np.fromfile(study.prepared_entry(recipe["dataset"]) / "train.images", np.uint8)
-        train = PEERS[way](recipe, images.reshape(work.data.train.images.shape), work.data.train.labels, work.device)
+def peer(study: Study, recipe: dict, device: str, way: str):
+    """Like `ours`, it returns the opened device, the set-up's seconds, and a turn that gives its items and seconds."""
+    import_what_steps_would()
+    opened, (name, options) = open_device(study.devices[device].settings), PEERS[way]
+    started = opened.clock()
+    if "task" in recipe:
+        train = getattr(task_peers, name)(recipe, opened.device, **options)
     else:
-        cell = study.cell(f"{recipe['name']}/{device_name}/{way}")
-        techniques = Plan.read(study.layout.plan(cell.folder)).techniques if cell.is_tuned else None
-        step = work.step(work.model(0), work.batches(0, techniques), techniques or [])
-    print(json.dumps(clock(work.device) - started), flush=True)
+        entry = study.prepared_entry(recipe["dataset"])
+        split = open_prepared(entry).train
+        # Read whole, as torchvision holds its images. Copying the memory map would count twice in the peak.
+        images = np.fromfile(entry / "train.images", np.uint8).reshape(split.images.shape)
+        train = getattr(peers, name)(recipe, images, split.labels, opened.device, **options)
 
-    for turn, line in enumerate(sys.stdin):
-        if way in PEERS:
-            started = clock(work.device)
-            images, seconds = train(float(line)), clock(work.device) - started
-        else:
-            epoch = run_epoch(step, turn, lambda _: recipe["optimizer"]["lr"], team, float(line), lambda _: None)
-            images, seconds = epoch.rows, epoch.seconds
-        print(json.dumps([images / seconds, team.opened.peak_memory_bytes()]), flush=True)
+    def turn(seconds: float) -> tuple[float, float]:
+        started = opened.clock()
+        return train(seconds), opened.clock() - started
+
+    return opened, opened.clock() - started, turn
+
+
+def ours(study: Study, recipe: dict, device: str, way: str):
+    work, _, step, _, setup_seconds = set_up(study, study.cell(f"{recipe['name']}/{device}/{way}"), seed=0)
+    numbers = itertools.cycle(range(work.epochs))
+
+    def turn(seconds: float) -> tuple[float, float]:
+        items = spent = 0.0
+        while True:
+            epoch = run_epoch(work, step, next(numbers), seconds - spent, lambda _: None)
+            items, spent = items + epoch.items, spent + epoch.seconds
+            if spent >= seconds or not epoch.complete:
+                return items, spent
+
+    return work.team.opened, setup_seconds, turn
+
+
+def main(frozen: str, recipe_text: str, device: str, way: str) -> None:
+    start = peer if way in PEERS else ours
+    opened, setup_seconds, turn = start(Study.read(Path(frozen)), json.loads(recipe_text), device, way)
+    print(json.dumps(setup_seconds), flush=True)
+    for line in sys.stdin:
+        items, seconds = turn(float(line))
+        print(json.dumps([items / seconds, opened.peak_memory_bytes()]), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
-from torchvision import datasets, transforms
+from torchvision import datasets, models, transforms
 
 
 class LeNet5(nn.Module):
@@ -62,6 +62,7 @@ class ResNet9(nn.Module):
 
 
 MODELS = {"lenet5": LeNet5, "tudui": tudui, "cifar-cnn": CifarCnn, "resnet9": ResNet9}
+MODELS["torchvision:resnet18"] = lambda: models.resnet18(num_classes=10)
 
 
 def _optimizer(model, recipe, **more):
@@ -71,7 +72,7 @@ def _optimizer(model, recipe, **more):
     )
 
 
-def _timed(batches, step, warm_up):
+def timed(batches, step, warm_up):
     def train(seconds):
         images, end = 0, time.perf_counter() + seconds
         for batch in batches():
@@ -109,7 +110,7 @@ def plain(recipe, images: np.ndarray, labels: np.ndarray, device, workers=0, com
     x, y = next(iter(loader))
     short = len(labels) % len(y) or len(y)
     # A CPU's turns never reach the short last batch, so it need not be compiled there.
-    return _timed(lambda: loader, step, [(x, y), *[(x[:short], y[:short])] * (device.type != "cpu")])
+    return timed(lambda: loader, step, [(x, y), *[(x[:short], y[:short])] * (device.type != "cpu")])
 
 
 def expert(recipe, images: np.ndarray, labels: np.ndarray, device):
@@ -132,4 +133,4 @@ def expert(recipe, images: np.ndarray, labels: np.ndarray, device):
     def batches():
         return [(index,) for index in torch.randperm(len(labels), device=device).split(recipe["batch_size"])]
 
-    return _timed(batches, step, [batches()[0], batches()[-1]])
+    return timed(batches, step, [batches()[0], batches()[-1]])

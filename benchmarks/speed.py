@@ -30,6 +30,9 @@ from harness import freeze, stage
 RESNET9 = {"model": "resnet9", "dataset": "cifar10", "epochs": 10, "optimizer": {"name": "sgd", "lr": 0.01}}
 TUTORIALS = read_yaml(PIPELINE / "config" / "tutorials.yaml")["experiments"]
 RECIPES = {each["model"]: each | {"name": each["model"]} for each in [*TUTORIALS, RESNET9 | {"batch_size": 64}]}
+RECIPES["resnet18"] = RECIPES["resnet9"] | {"name": "resnet18", "model": "torchvision:resnet18"}
+for example in ("gpt", "table"):
+    RECIPES[example] = read_yaml(PIPELINE / "examples" / f"{example}.yaml")["experiments"][0] | {"name": example}
 WAYS = ["plain", "plain + workers", "plain + compile", "expert", *MODES]
 
 
@@ -48,8 +51,18 @@ def datasets(folder: str, names: set[str]) -> dict:
     return found
 
 
+def with_paths(recipe: dict, folder: str) -> dict:
+    """An example's study names files from the top of the checkout."""
+    if "task" not in recipe:
+        return recipe
+    path = Path(folder, Path(recipe["args"]["path"]).name).resolve()
+    if not path.exists():
+        sys.exit(f"error: {recipe['name']} needs {path}. Put it there, or choose others with ARGS='--models ...'.")
+    return recipe | {"task": str(PIPELINE / recipe["task"]), "args": recipe["args"] | {"path": str(path)}}
+
+
 def race(study, recipe: dict, entries: list[tuple[str, str]], rounds: int, seconds: float) -> dict:
-    """By device and way: set-up seconds, images per second in each round, and peak memory."""
+    """By device and way: set-up seconds, items per second in each round, and peak memory."""
     command = [sys.executable, Path(__file__).with_name("contender.py"), study.layout.frozen(study.key)]
     processes, found = {}, {}
     for entry in entries:
@@ -82,7 +95,8 @@ def ratio(ours: dict, theirs: dict | None) -> str:
 
 def benchmark(study, recipe: dict, device: str, ceilings: dict, options: argparse.Namespace) -> None:
     name, plans = recipe["name"], {}
-    stage(study, "prepare", recipe["dataset"])
+    if "dataset" in recipe:
+        stage(study, "prepare", recipe["dataset"])
     stage(study, "check", name)
     for mode in {"tuned", "mixed"} & set(options.ways):
         cell = study.cell(f"{name}/{device}/{mode}")
@@ -93,6 +107,8 @@ def benchmark(study, recipe: dict, device: str, ceilings: dict, options: argpars
     for entry, figures in found.items():
         figures["rates"] += [rate for again in later for rate in again[entry]["rates"]]
     flops = ModelCheck.read(study.check(name)).train_flops_per_item
+    others = [figures for (_, way), figures in found.items() if way not in MODES]
+    fastest = max(others, key=lambda figures: np.median(figures["rates"]), default=None)
     rows = []
     for (where, way), figures in found.items():
         plan, rate = plans.get(way, Plan()), np.median(figures["rates"])
@@ -100,10 +116,10 @@ def benchmark(study, recipe: dict, device: str, ceilings: dict, options: argpars
         rows.append(
             {
                 "way": way + f" on {where}" * (where != device) + " (fp32)" * (way == "mixed" and precision == "fp32"),
-                "images/s": f"{rate:,.0f}",
+                "items/s": f"{rate:,.0f}",
                 "x plain": ratio(figures, found.get((device, "plain"))),
                 "x baseline": ratio(figures, found.get((device, "baseline"))),
-                "x expert": ratio(figures, found.get((device, "expert"))),
+                "x fastest peer": ratio(figures, fastest),
                 **({"x CPU baseline": ratio(figures, found["cpu", "baseline"])} if device != "cpu" else {}),
                 "of ceiling": f"{rate * flops / ceilings[precision]:.0%}" if where == device else "",
                 "set-up s": f"{figures['setup']:.1f}" + f" + {plan.tune_seconds:.1f} tuning" * (way in plans),
@@ -116,15 +132,16 @@ def benchmark(study, recipe: dict, device: str, ceilings: dict, options: argpars
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="a folder with mnist* and cifar10* in any format that we read; or `sample`")
+    parser.add_argument("data", help="a folder with mnist*, cifar10* and the examples' files; or `sample`")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if visible_gpus().models else "cpu")
-    parser.add_argument("--models", nargs="+", choices=list(RECIPES), default=list(RECIPES))
+    parser.add_argument("--models", nargs="+", choices=list(RECIPES))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--starts", type=int, default=2, help="fresh processes each, as one can be lucky in its memory")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each process")
     parser.add_argument("--seconds", type=float, default=0.6, help="the length of a turn")
     options = parser.parse_args()
-    recipes = [RECIPES[name] for name in options.models]
+    possible = [name for name, recipe in RECIPES.items() if options.data != "sample" or "dataset" in recipe]
+    recipes = [with_paths(RECIPES[name], options.data) for name in options.models or possible]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiler"  # Set-up times are cold ones.
         study = freeze(
@@ -132,7 +149,7 @@ def main() -> None:
                 "results": folder,
                 "devices": list(dict.fromkeys([options.device, "cpu"])),
                 "modes": list(MODES),
-                "datasets": datasets(options.data, {recipe["dataset"] for recipe in recipes}),
+                "datasets": datasets(options.data, {recipe["dataset"] for recipe in recipes if "dataset" in recipe}),
                 "experiments": recipes,
             }
         )

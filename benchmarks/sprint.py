@@ -10,7 +10,8 @@ import tempfile
 import peers
 from devicebench.config.load import read_yaml
 from devicebench.data.prepared import open_prepared
-from devicebench.devices.runtime import open_device, seconds_of
+from devicebench.devices.clock import seconds_of
+from devicebench.devices.runtime import open_device
 from devicebench.records import Evaluation, Run
 from devicebench.study.code import PIPELINE
 from devicebench.study.layout import RUN_RECORD

@@ -80,9 +80,7 @@ class BatchSource(ABC):
         if loaded[0][1] is not None:
             counts = [count or 0 for _, count in loaded]
             items = self._sum_over_ranks(0 if share.is_filler else sum(counts))
-        scale = 0 if share.is_filler or not items else self.order.ranks / items
-        # A single process's whole batch keeps exactly 1, and so the very loss of a plain loop.
-        weights = [1.0 if count == items and self.order.ranks == 1 else count * scale for count in counts]
+        weights = [0.0 if share.is_filler or not items else count * self.order.ranks / items for count in counts]
         return Batch(
             [Part(tensors, weight) for (tensors, _), weight in zip(loaded, weights, strict=True)], share.size, items
         )

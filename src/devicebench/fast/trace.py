@@ -1,5 +1,4 @@
-"""The forward and backward passes as one TorchScript trace. In a small model, Python and autograd cost more than
-the arithmetic."""
+"""Forward and backward as one trace: in a small model, Python and autograd cost more than the arithmetic."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ aten = torch.ops.aten
 
 
 class Trace:
-    """Calling it gives the loss and sets the gradients. Making it runs the passes twice."""
+    """Calling it gives the loss and sets the gradients. Making it runs the passes once."""
 
     def __init__(
         self, loss_of: Callable[[Any], torch.Tensor], example: Any, parameters: Sequence[torch.Tensor]
@@ -43,8 +42,10 @@ class Trace:
 
         graph = make_fx(passes)(*leaves(example))
         _refuse_varying_shapes(graph)
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            self._script = torch.jit.trace(graph, tuple(leaves(example)), check_trace=False)
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # TorchScript is deprecated, but its successors compile for minutes.
+            self._script = torch.jit.script(_in_torchscripts_terms(graph))
 
     def __call__(self, tensors: Any) -> torch.Tensor:
         # TorchScript's optimiser would only spend the first steps on fusing for GPUs.
@@ -53,6 +54,20 @@ class Trace:
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient
         return loss
+
+
+def _in_torchscripts_terms(graph: fx.GraphModule) -> fx.GraphModule:
+    """It takes plain arguments, picks overloads itself, and names devices by text."""
+    graph.graph.set_codegen(fx.graph.CodeGen())
+    for node in list(graph.graph.nodes):
+        if node.target in (aten.detach.default, aten.alias.default):  # Only autograd needed them.
+            node.replace_all_uses_with(node.args[0])
+            graph.graph.erase_node(node)
+        elif node.op == "call_function":
+            node.target = getattr(node.target, "overloadpacket", node.target)
+            node.kwargs = {key: str(value) if key == "device" else value for key, value in node.kwargs.items()}
+    graph.recompile()
+    return graph
 
 
 def _refuse_varying_shapes(graph: fx.GraphModule) -> None:
