@@ -1,5 +1,5 @@
 # A devicebench study. Run it with: devicebench run --cores 4 --configfile study.yaml
-# Every key but an experiment's model and dataset has a default. Relative paths start at the working directory.
+# Every key but an experiment's model and dataset, or task, has a default. Relative paths start at the working directory.
 
 results: results
 
@@ -30,9 +30,11 @@ experiments:
     dataset: sample
     epochs: 3
     batch_size: 64
-    optimizer: {name: adam, lr: 5e-3} # or sgd, adamw
+    optimizer: {name: adam, lr: 5e-3} # or any other of torch.optim
     schedule: one-cycle # or constant, cosine, step
     target_accuracy: 70%
     # normalize: {mean: 0.5, std: 0.5}
     # augment: {crop: 4, flip: true}
     # weights: old/run.pth
+  # Any other kind of training is a file of plain PyTorch that defines data, model and loss:
+  # - {task: lm.py, args: {path: plays.txt}, steps: 2000, batch_size: 12, target: loss <= 2.0}

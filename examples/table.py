@@ -14,6 +14,7 @@ def data(path, column):
     features = torch.tensor(pd.get_dummies(table).to_numpy("float32"))
     test, train = torch.randperm(len(values)).tensor_split([len(values) // 5])
     features = (features - features[train].mean(0)) / features[train].std(0).clamp(min=1e-6)
+    features = features.clamp(-6, 6)  # Real tables have typing mistakes.
     return TensorDataset(features[train], values[train]), TensorDataset(features[test], values[test])
 
 

@@ -7,6 +7,7 @@ from devicebench.config.settings import Device
 from devicebench.devices import hardware
 from devicebench.devices.runtime import open_device
 from devicebench.errors import UserError
+from devicebench.probe import matmul
 from devicebench.probe.matmul import compare_with_float64
 from devicebench.study.devices import Host
 from devicebench.workflow.cluster import request
@@ -92,6 +93,37 @@ def test_a_device_becomes_a_request(project):
     keys = ["gpu", "gpu_model", "cpus_per_task", "mem_mb", "runtime", "slurm_partition", "slurm_extra"]
     assert [asked[key] for key in keys] == [2, "a100", 6, 32768, 120, "gpu", "--exclusive --nodelist='n[1-2]'"]
     assert request(study, None)["slurm_partition"] == "short" and "gpu" not in request(study, None)
+
+
+def test_cores_requested_for_the_whole_study_are_used(project):
+    study = project.write(cluster={"cores": 16}).study(host(on_cluster=True))
+    assert study.devices["cpu"].settings.threads == request(study, study.devices["cpu"].settings)["cpus_per_task"] == 16
+
+
+@pytest.mark.parametrize(
+    ("keys", "counts"),
+    [
+        ({"threads": 1}, True),
+        ({"cluster": {"exclusive": True}}, True),
+        ({"cluster": {"runtime": "1h"}}, False),
+        ({"price_per_hour": 1}, False),
+    ],
+)
+def test_what_counts_for_a_gpus_fingerprint(project, keys, counts):
+    before, after = (
+        project.write(devices=[{"name": "a100"} | each]).study(host(on_cluster=True)) for each in ({}, keys)
+    )
+    assert (before.cells[0].fingerprint != after.cells[0].fingerprint) == counts
+
+
+def test_the_probe_refuses_a_device_that_multiplies_wrongly(monkeypatch):
+    multiply = torch.Tensor.__matmul__
+    monkeypatch.setattr(matmul, "ROWS", 10)
+    monkeypatch.setattr(
+        torch.Tensor, "__matmul__", lambda a, b: multiply(a, b) * (1.001 if a.dtype == torch.float32 else 1)
+    )
+    with pytest.raises(UserError, match="multiplies wrongly"):
+        matmul.probe(Device())
 
 
 def test_the_probes_check_sees_a_wrong_product():

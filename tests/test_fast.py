@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from devicebench.fast import Batches, TrainStep, learning_rates
 from devicebench.fast.order import Order
@@ -88,28 +89,32 @@ def test_tuned_follows_baseline_step_by_step(project, optimizer, techniques):
     assert not follows(losses(work, techniques, skip), baseline)
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda optimizer: optimizer["name"])
-def test_baseline_after_warm_up_is_a_plain_loop_exactly(project, optimizer):
+@pytest.mark.parametrize(("optimizer", "theirs"), [*zip(OPTIMIZERS, [torch.optim.SGD, torch.optim.AdamW], strict=True)])
+def test_baseline_after_warm_up_is_a_plain_loop_exactly(project, optimizer, theirs):
     (project.folder / "net.py").write_text(TUTORIAL_MODEL)
-    work = project.write(tiny(model="net.py:Net", optimizer=optimizer), modes=["baseline"]).workload()
+    experiment = tiny(model="net.py:Net", optimizer=optimizer, label_smoothing=0.2)
+    work = project.write(experiment, modes=["baseline"]).workload()
     step = work.step(work.model(0), work.batches(0, None), [])
     for batch in step.batches.epoch(0):
         step(batch)
 
     model = work.model(0)
-    plain = getattr(torch.optim, type(step.optimizer).__name__)(model.parameters(), **work.experiment.optimizer.options)
+    plain = theirs(model.parameters(), **{key: value for key, value in optimizer.items() if key != "name"})
     for (images, labels), _, _ in step.batches.epoch(0):
         plain.zero_grad()
-        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        torch.nn.functional.cross_entropy(model(images), labels, label_smoothing=0.2).backward()
         plain.step()
     torch.testing.assert_close(step.model.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("half", ["bf16", "fp16"])
-def test_mixed_precision_computes_in_16_bits_and_keeps_fp32_weights(project, half):
-    work = project.write(modes=["baseline"]).workload()
-    full, mixed = losses(work, ["resident"]), losses(work, ["resident", "fused_optimizer", half, "cuda_graph"])
-    assert torch.allclose(mixed, full, rtol=0.05) and not torch.allclose(mixed, full, rtol=1e-6)
+@pytest.mark.parametrize(("half", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_mixed_precision_computes_in_16_bits_and_keeps_fp32_weights(project, half, dtype):
+    work, techniques = project.write(modes=["baseline"]).workload(), ["resident", "fused_optimizer", half, "cuda_graph"]
+    assert torch.allclose(losses(work, techniques), losses(work, ["resident"]), rtol=0.05)
+    model, computed = work.model(0), set()
+    model[0].register_forward_hook(lambda module, inputs, output: computed.add(output.dtype))
+    work.step(model, work.batches(0, techniques), techniques)
+    assert computed == {dtype} and {each.dtype for each in model.parameters()} == {torch.float32}
 
 
 class HostReads(TorchDispatchMode):
@@ -126,22 +131,37 @@ def test_a_tuned_epoch_reads_nothing_back(project, monkeypatch):
     work = project.write(tiny(model="cifar-cnn", schedule="cosine", **RECIPE), modes=["baseline"]).workload()
     step = work.step(work.model(0), work.batches(0, ALL), ALL)
     monkeypatch.setattr("devicebench.train.loop.LOSS_SECONDS", 600)
+    copies, cpu = [], torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copies.append(tensor.shape) or cpu(tensor))
     with HostReads() as reads:
         run_epoch(work, step, 0)
-        assert reads.count == 0
+        assert reads.count == 0 and copies == [(7,)]  # The epoch's losses, once its clock has stopped.
         step(next(step.batches.epoch(0))).item()
         assert reads.count == 1
 
 
+class OneDevice(TorchDispatchMode):
+    """As a GPU would, it refuses a tensor from the host in arithmetic. It also refuses any copy back."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+        if any(each.is_meta for each in tensors):
+            assert all(each.is_meta for each in tensors if each.ndim), func
+            assert all(each.is_meta for each in tree_leaves(result) if torch.is_tensor(each)), func
+        return result
+
+
 @pytest.mark.parametrize("resident", [True, False])
-def test_no_tensor_of_the_step_stays_on_the_host(monkeypatch, resident):
-    """On the meta device, as on a GPU, mixing in a CPU tensor raises. It has no values to save and restore."""
+def test_no_tensor_of_the_step_stays_on_the_host_or_goes_back(monkeypatch, resident):
+    """The meta device has no values to save and restore."""
     monkeypatch.setattr(TrainStep, "state", lambda self: {})
     monkeypatch.setattr(TrainStep, "restore", lambda self, state: None)
-    batches = Batches(*learnable(20), 8, device="meta", mean=[0.1, 0.2, 0.3], crop=2, flip=True, resident=resident)
-    model = MODELS["cifar-cnn"]((3, 16, 16), 3)
-    step = TrainStep(model, batches, torch.optim.SGD, {"lr": 0.1}, techniques=ALL[2:])
-    assert [step(batch).device.type for batch in batches.epoch(0)] == ["meta"] * 3
+    options = {"mean": [0.1, 0.2, 0.3], "std": [1, 2, 3], "crop": 2, "flip": True, "resident": resident}
+    batches = Batches(*learnable(20), 8, device="meta", **options)
+    step = TrainStep(MODELS["cifar-cnn"]((3, 16, 16), 3), batches, torch.optim.SGD, {"lr": 0.1}, techniques=ALL[2:])
+    with OneDevice():
+        assert [step(batch).device.type for batch in batches.epoch(0)] == ["meta"] * 3
 
 
 def test_rewrites_change_the_work_but_not_the_parameters():
@@ -172,6 +192,19 @@ def test_schedules_are_pytorchs(name, options, theirs):
         scheduler.step()
 
 
-def test_float_images_are_refused():
-    with pytest.raises(ValueError, match="uint8"):
-        Batches(torch.rand(4, 8, 8), [0, 1, 0, 1], 2)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"images": torch.rand(4, 8, 8)}, "uint8"),
+        ({"rank": 2, "ranks": 2}, "counts from 0"),
+        ({"flip": 0.5}, "True"),
+        ({"labels": [0.5, 1, 0, 1]}, "whole numbers"),
+        ({"std": 0}, "above 0"),
+        ({"mean": [0.1, 0.2]}, "one for each of 1"),
+        ({"crop": -1}, "whole pixels"),
+        ({"batch_size": -2}, "at least 1"),
+    ],
+)
+def test_arguments_that_would_skip_images_or_give_nan_are_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        Batches(**{"images": np.zeros((4, 8, 8), np.uint8), "labels": [0, 1, 0, 1], "batch_size": 2} | change)

@@ -1,5 +1,6 @@
 """What the first release wrote, and scripts written for it."""
 
+import json
 import runpy
 import shutil
 
@@ -9,11 +10,19 @@ import torch
 
 from devicebench.cli import main
 from devicebench.prune.job import prune
-from devicebench.records import Evaluation, ModelCheck, Plan, Run
+from devicebench.records import Evaluation, ModelCheck, Plan, Results, Run
 from devicebench.study.model import Study
 from support import ROOT
 
 OLD = ROOT / "tests" / "format-1"
+
+
+def holds(now, stored):
+    if isinstance(stored, dict):
+        return all(holds(now[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(now) == len(stored) and all(map(holds, now, stored))
+    return now == stored
 
 
 def test_a_script_resumes_from_its_checkpoint_to_the_same_weights():
@@ -33,10 +42,14 @@ def test_a_script_resumes_from_its_checkpoint_to_the_same_weights():
         (Evaluation, "runs/**/cpu/*.json"),
         (ModelCheck, "checks/*/*"),
         (Study, "frozen/*"),
+        (Results, "report/*.json"),
     ],
 )
-def test_records_open(kind, pattern):
-    assert {kind.read(path).format_version for path in (OLD / "results").glob(pattern)} == {1}
+def test_records_open_whole(kind, pattern):
+    paths = list((OLD / "results").glob(pattern))
+    assert paths
+    for path in paths:
+        assert holds(kind.read(path).model_dump(mode="json", by_alias=True), json.loads(path.read_text()))
 
 
 def test_its_study_gives_the_same_weights_in_its_results_folder_and_pairs_with_them(project, capsys):

@@ -10,6 +10,7 @@ from devicebench.records import Evaluation
 from devicebench.train.run import train
 from support import TUTORIAL_MODEL, finish, tiny
 from test_fast import ALL, OPTIMIZERS, RECIPE, losses
+from test_tasks import LINE, TAGGER, task, weights
 
 pytestmark = pytest.mark.gpu
 GRAPH = [*ALL, "cudnn_autotune", "cuda_graph"]
@@ -80,6 +81,16 @@ def test_all_gpus_together_end_with_one_gpus_weights(project, monkeypatch, paral
     finish(project.stage(study, "train", study.cells[1].name, 0))
     one, many = (torch.load(study.runs(cell)[0] / "model.pt") for cell in study.cells)
     torch.testing.assert_close(many, one, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("source", "has_graph"), [(LINE, True), (TAGGER, False)], ids=["fixed", "varying"])
+def test_a_task_on_a_gpu_learns_what_it_does_on_the_cpu(project, source, has_graph):
+    experiment = task(project, source, steps=12, grad_clip=0.5, schedule="cosine", tune_budget=0)
+    study = project.write(experiment, devices=["cpu", "cuda"]).run()
+    summary = project.table()
+    assert set(summary.parity) == {"ok"} and ("cuda_graph" in summary.techniques[3]) == has_graph
+    for cell in (2, 3):
+        torch.testing.assert_close(weights(study, cell), weights(study), rtol=1e-3, atol=1e-4)
 
 
 def test_the_probe_on_a_gpu():

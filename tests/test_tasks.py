@@ -1,11 +1,13 @@
 """Task files, through the stages."""
 
 import math
+import re
 import signal
 import sys
 
 import pytest
 import torch
+from ruamel.yaml import YAML
 
 from devicebench.errors import UserError
 from devicebench.evaluate.score import evaluate
@@ -13,7 +15,7 @@ from devicebench.records import Evaluation, ModelCheck
 from devicebench.report.sections.take_home import lines_for
 from devicebench.train import journal
 from devicebench.train.run import train
-from support import finish, wait_for
+from support import ROOT, finish, wait_for
 
 TAGGER = """
 import random
@@ -129,6 +131,14 @@ def test_varying_random_batches_give_one_model_however_it_is_trained(project):
     plan = records[1].plan
     assert "draws random numbers" in plan.dropped["resident"] and "prefetch" in plan.techniques
     assert "one shape" in plan.dropped["traced_passes"]
+
+
+def test_the_manuals_task_reaches_its_target(project):
+    manual = (ROOT / "docs" / "tasks.md").read_text()
+    source, study = (re.search(f"```{language}\n(.*?)```", manual, re.DOTALL)[1] for language in ("python", "yaml"))
+    (project.folder / "line.py").write_text(source)
+    project.write(*YAML(typ="safe").load(study)["experiments"], modes="tuned").run()
+    assert project.table().seconds_to_target[0] > 0 and project.table().techniques[0].count("resident") == 1
 
 
 def test_scores_are_means_over_the_tasks_units(project):

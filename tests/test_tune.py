@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 
 from devicebench.fast import graph, step
 from devicebench.records import Plan
 from devicebench.tune import choose
+from devicebench.tune.trials import time_ratio
 from devicebench.tune.verify import Differs, Verifier
 from support import TUTORIAL_MODEL, tiny
 
@@ -64,8 +67,21 @@ def test_in_mixed_the_other_techniques_are_checked_as_strictly(project, monkeypa
 @pytest.mark.parametrize(("ratio", "kept"), [(0.8, True), (1.2, False)])
 def test_trials_decide(project, monkeypatch, ratio, kept):
     monkeypatch.setattr(choose, "time_ratio", lambda *_: ratio)
-    found = plan(project, epochs=10**6)
+    found = plan(project, epochs=10**6, tune_budget=60)
     assert ("channels_last" in found.techniques, "pad_channels" in found.techniques) == (kept, kept)
+
+
+def test_a_trial_gives_the_challengers_time_over_the_holders():
+    def taking(seconds):
+        return SimpleNamespace(step_seconds=seconds, time=lambda steps: seconds)
+
+    assert time_ratio(taking(0.01), taking(0.04), seconds=1) == 0.25
+
+
+def test_the_budget_follows_the_projected_run_and_not_the_time_limit(project, monkeypatch):
+    monkeypatch.setattr(choose, "time_ratio", lambda *_: 0.8)
+    study = project.write(tiny(epochs=10**6, tune_budget=60), modes=["tuned"], time_limit=1e-6).ready()
+    assert "pad_channels" in Plan.read(study.layout.plan(study.cells[0].folder)).techniques
 
 
 def test_a_pinned_plan_is_used_as_far_as_it_applies(project):

@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from devicebench.config.load import read_yaml
+from devicebench.config.load import TextKeeper, read_yaml
 from devicebench.errors import UserError, error_text
 from devicebench.stage import explain
 from devicebench.study.code import PIPELINE
@@ -57,7 +57,7 @@ def run(arguments: list[str]) -> None:
             raise UserError(
                 f"--configfile takes '{path}' for a file. Name the target first: devicebench run {path} ..."
             )
-        read_yaml(path)
+        read_yaml(path, TextKeeper)
     os.execv(
         sys.executable,
         [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(PIPELINE / "Snakefile"), *arguments],

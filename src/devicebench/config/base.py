@@ -1,6 +1,6 @@
 """What all sections of a study file share."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -12,7 +12,7 @@ Count = Annotated[int, Field(ge=0), BeforeValidator(spellings.number)]
 PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(spellings.number)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(spellings.number)]
 PositiveAmount = Annotated[float, Field(gt=0), BeforeValidator(spellings.number)]
-Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(spellings.number)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(spellings.fraction)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(spellings.duration)]
 
 # Keys that are no near miss of ours, or that belong in another section.
@@ -40,6 +40,20 @@ class Section(BaseModel):
         protected_namespaces=(),
     )
 
+    INHERITED: ClassVar[frozenset[str]] = frozenset()
+    """Keys whose default comes from elsewhere, so that `none` would not mean it."""
+
+    @classmethod
+    def _means_default(cls, key: str, value: Any) -> bool:
+        """A key with nothing after it does, and `none` where the default is to have none."""
+        if value is None:
+            return True
+        field = cls.model_fields[key]
+        if key in cls.INHERITED or field.is_required() or str(value).strip().lower() != "none":
+            return False
+        default = field.get_default(call_default_factory=True)
+        return default in (None, [], {}) or isinstance(default, Section)
+
     @classmethod
     def expand(cls, value: Any) -> Any:
         """Turn this section's shorthands into its keys."""
@@ -56,6 +70,5 @@ class Section(BaseModel):
             ]
             if unknown:
                 raise ValueError(" Also: ".join(unknown))
-            # A key with nothing after it means its default.
-            value = {key: item for key, item in value.items() if item is not None}
+            value = {key: item for key, item in value.items() if not cls._means_default(key, item)}
         return cls.expand(value)

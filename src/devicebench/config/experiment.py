@@ -4,7 +4,7 @@ import re
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from devicebench.config import spellings
 from devicebench.config.base import Count, Fraction, Name, PositiveAmount, PositiveCount, Section
@@ -22,6 +22,7 @@ Technique = Annotated[str, BeforeValidator(choice(*TECHNIQUES))]
 
 DEFAULT_EPOCHS = 10
 CLASSIFIER_KEYS = ("model", "dataset", "model_args", "pretrained", "freeze", "label_smoothing", "normalize", "augment")
+CAN_BE_OFF = ("augment", "normalize", "schedule", "freeze", "grad_clip", "label_smoothing")
 TASK_KEYS = ("args", "files")
 RESERVED_ARGS = ("model", "batch", "items", "train")
 """What devicebench itself passes to a task's functions."""
@@ -43,11 +44,9 @@ class Augment(Section):
         if isinstance(value, str | list):
             usual = {"crop": 4, "flip": True}
             return {key: usual[key] for key in map(choice(*usual), words(value))}
-        return {**value, "crop": 4 * value["crop"]} if _is_switch(value, "crop") else value
-
-
-def _is_switch(value: Any, key: str) -> bool:
-    return isinstance(value, dict) and isinstance(value.get(key), bool)
+        if isinstance(value, dict) and isinstance(switch := spellings.meant(value.get("crop")), bool):
+            return value | {"crop": 4 if switch else 0}
+        return value
 
 
 def _target(value: Any) -> Any:
@@ -95,12 +94,11 @@ class Recipe(Section):
     normalize: Normalize | None = None
     augment: Augment = Augment()
 
-    @field_validator("model_args", "args")
+    @field_validator("model_args", "args", mode="before")
     @classmethod
-    def _words_for_values(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        """To YAML 1.2 these are text, which a constructor would take as true."""
-        meant = {"yes": True, "on": True, "no": False, "off": False, "None": None}
-        return {key: meant.get(value, value) if isinstance(value, str) else value for key, value in arguments.items()}
+    def _as_meant(cls, arguments: Any, info: ValidationInfo) -> Any:
+        """To YAML 1.2 `no` and `off` are text, which a constructor would take as true."""
+        return spellings.meant(arguments, even_in_quotes=info.field_name == "model_args")
 
     @field_validator("model")
     @classmethod
@@ -165,6 +163,8 @@ class Recipe(Section):
 
 
 class Experiment(Recipe):
+    INHERITED = frozenset({"epochs", "evaluate_every", "devices", "modes"})
+
     name: Name = "unnamed"
     """By default the task's name, or the model's and the dataset's."""
     dataset: str | None = None
@@ -188,6 +188,7 @@ class Experiment(Recipe):
     def expand(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
+        value = {key: item for key, item in value.items() if not (key in CAN_BE_OFF and spellings.is_off(item))}
         defaults: dict[str, Any] = {"name": spellings.path_safe(_default_name(value).lower())}
         if "steps" not in value:
             defaults["epochs"] = DEFAULT_EPOCHS

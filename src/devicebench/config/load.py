@@ -1,5 +1,6 @@
 """Reading study files. We parse them ourselves because Snakemake's parser hides duplicate keys."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,17 +8,42 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
-from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import ScalarNode
 
+from devicebench.config import spellings
 from devicebench.config.settings import Settings
 from devicebench.errors import UserError
 
 
-def load_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Settings:
-    """Later files override earlier ones, and `overrides` (from --config) all of them."""
+class TextKeeper(SafeConstructor):
+    """Leaves it to each key whether 1.10, 0123, 2024-01-01 or `no` is text."""
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        if not isinstance(node, ScalarNode) or node.style:
+            return super().construct_object(node, deep)
+        if str(node.tag).endswith(":timestamp"):
+            return node.value
+        value = spellings.meant(super().construct_object(node, deep), even_in_quotes=True)
+        if str(node.tag).endswith((":null", ":bool")) or value == node.value:
+            return value
+        typed = spellings.Typed(node.value)
+        typed.value = value
+        return typed
+
+
+def load_settings(
+    files: Sequence[Path], overrides: Mapping[str, Any] | None = None, as_typed: Sequence[str] = ()
+) -> Settings:
+    """Later files override earlier ones, and `overrides` (from --config) all of them.
+
+    `as_typed` are the same overrides as KEY=VALUE, from before Snakemake read them by rules of its own.
+    """
+    pairs = (argument.partition("=") for argument in as_typed)
+    overrides = dict(overrides or {}) | {key: _value_of(text) for key, _, text in pairs}
     raw: dict[str, Any] = {}
-    for layer in [*map(read_yaml, files), overrides or {}]:
+    for layer in [*(read_yaml(file, TextKeeper) for file in files), overrides]:
         raw = _merged(raw, layer)
     try:
         return Settings.model_validate(raw)
@@ -26,9 +52,25 @@ def load_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = N
         raise UserError("\n".join([f"in {origin}:", *map(_explain, error.errors())])) from None
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def _parsed(text: str, constructor: type[SafeConstructor]) -> Any:
+    parser = YAML(typ="safe", pure=True)
+    parser.Constructor = constructor
+    return parser.load(text)
+
+
+def _value_of(text: str) -> Any:
+    """Only a single word, or what starts with a bracket or a quote, is YAML. A path may hold ': ' or '#'."""
+    if not re.match(r"""[\[{'"]|[\w.+~-]*$""", text):
+        return text
     try:
-        content = YAML(typ="safe", pure=True).load(path.read_text(encoding="utf-8-sig"))
+        return _parsed(text, TextKeeper)
+    except YAMLError:
+        return text
+
+
+def read_yaml(path: Path, constructor: type[SafeConstructor] = SafeConstructor) -> dict[str, Any]:
+    try:
+        content = _parsed(path.read_text(encoding="utf-8-sig"), constructor)
     except OSError as error:
         raise UserError(f"cannot read the study file {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:

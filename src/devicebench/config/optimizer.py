@@ -119,10 +119,6 @@ class Schedule(Named):
     """Epochs between decays. By default a third of the run."""
     gamma: PositiveAmount | None = None
 
-    @classmethod
-    def expand(cls, value: Any) -> Any:
-        return {} if spellings.folded(value) == "none" else super().expand(value)
-
     @model_validator(mode="after")
     def _fits(self) -> Self:
         self.refuse_others(SCHEDULE_KEYS[self.name])

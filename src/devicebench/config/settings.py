@@ -9,14 +9,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from devicebench.config import spellings
 from devicebench.config.base import Amount, Count, Name, PositiveAmount, PositiveCount, Seconds, Section
+from devicebench.config.device_names import keys_by_name, kind_by_name
 from devicebench.config.experiment import Experiments, Modes
 from devicebench.config.spellings import choice, listed
 from devicebench.errors import suggest
 
 BUILT_IN_DATASETS = ("sample", "mnist", "fashion-mnist", "cifar10", "cifar100")
-GPU_NAME = re.compile(
-    r"^(?!.*cpu).*(gpu|cuda|nvidia|geforce|quadro|tesla|[rg]tx|\b([abhlpv]\d0+|[lt]4(?!\d)|[2-5]0[5-9]0))"
-)
 
 
 def _web_address(url: str) -> str:
@@ -42,7 +40,7 @@ class Cluster(Section):
     """The partition or queue."""
     account: SchedulerWord | None = None
     gpu_model: SchedulerWord | None = None
-    nodelist: SchedulerWord | None = None
+    nodelist: Annotated[SchedulerWord, BeforeValidator(spellings.joined)] | None = None
     constraint: SchedulerWord | None = None
     exclusive: bool | None = None
     cores: PositiveCount | None = None
@@ -52,6 +50,8 @@ class Cluster(Section):
 
 
 class Device(Section):
+    INHERITED = frozenset({"time_limit"})
+
     name: Name = "cpu"
     kind: Annotated[Literal["cpu", "cuda"], BeforeValidator(choice("cpu", "cuda"))] = "cpu"
     index: Count | None = None
@@ -81,9 +81,10 @@ class Device(Section):
             value = shorthand | value | {"name": shorthand["name"]}
         # Whoever forgets `kind` on what is plainly a GPU must not get the CPU.
         signs = "index" in value or value.get("parallel") == "dp" or "gpu_model" in str(value.get("cluster"))
-        guess = "cuda" if signs or GPU_NAME.search(name.lower()) else "cpu"
-        if shorthand := spellings.device_shorthand(str(value.get("kind", guess))):
-            value = {"index": shorthand.get("index")} | value | {"kind": shorthand["kind"]}
+        kind = value.get("kind") or ("cuda" if signs else kind_by_name(name))
+        if shorthand := spellings.device_shorthand(str(kind)):
+            card = {"index": shorthand["index"]} if "index" in shorthand else {}
+            value = keys_by_name(name, shorthand["kind"], value) | card | value | {"kind": shorthand["kind"]}
         if str(value.get("count", 1)) != "1":
             value = {"parallel": "ddp"} | value
         parts = {"kind": "{}", "index": "-{}", "count": "-x{}", "parallel": "-{}", "threads": "-{}thread"}
@@ -165,6 +166,8 @@ class Container(Section):
 
 
 class Settings(Section):
+    INHERITED = frozenset({"devices", "cpu_time_limit", "timing_budget"})
+
     results: Annotated[str, Field(min_length=1)] = "results"
     cache: Annotated[str, Field(min_length=1)] | None = None
     """By default DEVICEBENCH_CACHE, or ~/.cache/devicebench."""

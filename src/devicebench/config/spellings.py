@@ -15,6 +15,32 @@ SECONDS = {
 }
 
 
+SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+
+
+class Typed(str):
+    """A value without quotes that may mean more than text. A name such as 1.10 takes the text, a number the value."""
+
+    value: Any
+
+
+def meant(value: Any, *, even_in_quotes: bool = False) -> Any:
+    """For a user's own arguments, which have no type to go by."""
+    if isinstance(value, dict):
+        return {str(key): meant(item, even_in_quotes=even_in_quotes) for key, item in value.items()}
+    if isinstance(value, list):
+        return [meant(item, even_in_quotes=even_in_quotes) for item in value]
+    if isinstance(value, Typed):
+        return value.value
+    if even_in_quotes and isinstance(value, str):
+        return None if value == "None" else SWITCHES.get(value.lower(), value)
+    return value
+
+
+def is_off(value: Any) -> bool:
+    return SWITCHES.get(str(value).lower()) is False
+
+
 def folded(word: object) -> str:
     return re.sub(r"[\s_-]", "", str(word).lower())
 
@@ -64,10 +90,20 @@ def name(value: Any) -> str:
     return text
 
 
+def joined(value: Any) -> Any:
+    return ",".join(map(str, words(value))) if isinstance(value, str | list) else value
+
+
 def number(value: Any) -> Any:
+    value = meant(value)
     if isinstance(value, bool):
         raise ValueError(f"expected a number, not {str(value).lower()}.")
     return value
+
+
+def fraction(value: Any) -> Any:
+    """0.1 or '10%'."""
+    return share(value) if str(value).strip().endswith("%") else number(value)
 
 
 def share(value: Any) -> Any:
@@ -76,15 +112,23 @@ def share(value: Any) -> Any:
     try:
         amount = float(text.removesuffix("%"))
     except ValueError:
-        raise ValueError(f"'{text}' is not an accuracy. Write 0.98 or 98%.") from None
+        raise ValueError(f"'{text}' is not a share. Write it as 0.98 or 98%.") from None
     return round(amount / 100, 12) if text.endswith("%") or amount > 1 else amount
 
 
 def duration(value: Any) -> Any:
-    """Seconds from 90, '90s', '2 min', '1h30m' or '01:30:00'."""
-    if not isinstance(number(value), str):
+    """Seconds from 90, '90s', '2 min', '1h30m' or '01:30:00', and from Slurm's '1-12:00:00'."""
+    if not isinstance(value := number(value), str):
         return value
     text = value.strip().lower()
+    if days := re.fullmatch(r"(\d+)-(\d\d?)(?::(\d\d))?(?::(\d\d))?", text):
+        return sum(int(amount or 0) * unit for amount, unit in zip(days.groups(), (86400, 3600, 60, 1), strict=True))
+    if two := re.fullmatch(r"(\d+):(\d\d)", text):
+        first, second = map(int, two.groups())
+        raise ValueError(
+            f"'{value}' is not a duration with one reading: it could be minutes and seconds, or hours and minutes. "
+            f"Write {first}m{second}s or {first}h{second}m."
+        )
     if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
         return int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
     part = r"(\d+(?:\.\d+)?)\s*([a-z]+|$)\s*"

@@ -55,12 +55,12 @@ def resolve_devices(settings: Settings, host: Host) -> tuple[list[Device], list[
     named, notes = (settings.devices, list[str]()) if settings.devices else _auto(host)
     devices = []
     for device in named:
-        threads = _threads(device, host)
+        cluster = settings.cluster.model_dump(exclude_none=True) | device.cluster.model_dump(exclude_none=True)
+        threads = _threads(device, cluster.get("cores"), host)
         if device.threads and threads < device.threads:
             notes.append(
                 f"{device.name} asks for {device.threads} threads, but --cores and the machine allow {threads}."
             )
-        cluster = settings.cluster.model_dump(exclude_none=True) | device.cluster.model_dump(exclude_none=True)
         for_kind = None if KINDS[device.kind].is_accelerator else settings.cpu_time_limit
         filled = {"threads": threads, "time_limit": device.time_limit or for_kind or settings.time_limit}
         devices.append(device.model_copy(update=filled | {"cluster": Cluster(**cluster)}))
@@ -86,9 +86,9 @@ def _auto(host: Host) -> tuple[list[Device], list[str]]:
     return devices, []
 
 
-def _threads(device: Device, host: Host) -> int:
+def _threads(device: Device, requested_cores: int | None, host: Host) -> int:
     if host.on_cluster:
-        return device.threads or max(1, (device.cluster.cores or host.cores * device.processes) // device.processes)
+        return device.threads or max(1, (requested_cores or host.cores * device.processes) // device.processes)
     # Two threads on one physical core only get in each other's way, so use those on request only.
     default = min(host.cores, hardware.physical_cores()) // device.processes
     default = min(default, KINDS[device.kind].most_default_threads)
