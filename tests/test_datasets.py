@@ -5,12 +5,16 @@ import dataclasses
 import random
 
 import numpy as np
+import psutil
 import pytest
 import torch
+from PIL import Image
 
 from devicebench.fast import DatasetBatches
+from devicebench.fast.items import ItemReader
 from devicebench.fast.nested import leaves, to_device
 from devicebench.fast.order import Order
+from devicebench.fast.resident import estimated_bytes
 from devicebench.techniques import StepsAside
 
 SHARED = np.random.default_rng(0)
@@ -107,6 +111,29 @@ def test_every_tensor_of_a_batch_moves_and_its_types_stay():
     moved = to_device(batch, torch.device("meta"))
     assert [*map(type, moved)] == [*map(type, batch)] and moved[1].y == "text"
     assert moved[0]["a"].is_meta and moved[1].x.is_meta and moved[2].x.is_meta and not batch[0]["a"].is_meta
+
+
+def test_a_packed_sequence_keeps_its_sizes_on_the_host():
+    (moved,) = to_device([torch.nn.utils.rnn.pack_sequence([torch.ones(2)])], torch.device("meta"))
+    assert moved.data.is_meta and moved.batch_sizes.is_cpu
+
+
+def test_kept_items_survive_a_collate_that_works_in_place():
+    lazy = type("Items", (), {"__len__": lambda self: 4, "__getitem__": lambda self, n: torch.ones(1)})()
+    batches = DatasetBatches(lazy, 4, collate=lambda items: torch.cat([item.div_(2) for item in items]), resident=True)
+    assert [batch.tensors.sum() for batch in batches.steps(0, 3)] == [2, 2, 2]
+
+
+def test_workers_keep_no_file_open_for_a_datasets_own_tensors():
+    before = set(psutil.Process().children())
+    batches = DatasetBatches([torch.ones(1) for _ in range(200)], 4, collate=tuple, workers=1)
+    assert sum(batch.size for batch in batches.epoch(0)) == 200
+    (worker,) = set(psutil.Process().children()) - before
+    assert worker.num_fds() < psutil.Process().num_fds() + 100
+
+
+def test_pictures_count_towards_a_datasets_size():
+    assert estimated_bytes(ItemReader([(Image.new("RGB", (100, 100)), 1)] * 50)) > 50 * 30_000
 
 
 def test_a_short_run_does_not_shuffle_all_of_a_huge_dataset():

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from devicebench.cli import main
+from devicebench.fast import Batch
 from devicebench.prune.job import prune
 from devicebench.records import Evaluation, ModelCheck, Plan, Results, Run
 from devicebench.study.model import Study
@@ -30,8 +31,9 @@ def test_a_script_resumes_from_its_checkpoint_to_the_same_weights():
     expected = torch.load(OLD / "final.pt")
     for state in (torch.load(OLD / "step.pt"), script["stop_after_one_epoch"]()):
         torch.testing.assert_close(script["finish"](state), expected, rtol=1e-4, atol=1e-5)
-    _, size, weight = next(script["start"]().batches.epoch(0))
-    assert (size, weight) == (16, 1)
+    step = script["start"]()
+    tensors, size, weight = next(step.batches.epoch(0))
+    assert (size, weight) == (16, 1) and step(Batch(tensors, size, weight)) > 0
 
 
 @pytest.mark.parametrize(

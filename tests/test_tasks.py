@@ -157,6 +157,25 @@ def test_scores_are_means_over_the_tasks_units(project):
     assert row.seconds_to_target > 0
 
 
+def test_a_collator_object_is_used_and_a_loss_may_work_in_place(project):
+    source = (
+        LINE.replace("    return (model", "    batch[1].div_(100)\n    return (model")
+        + """
+class Collator:
+    def __call__(self, items):
+        return torch.stack([x for x, _ in items]), torch.full((len(items),), 100.0)
+
+collate = Collator()
+
+def metrics(model, batch):
+    return {"wanted": batch[1].div_(100).mean()}
+"""
+    )
+    project.write(task(project, source, epochs=1), modes="tuned").run()
+    (run,) = project.records()
+    assert run.epochs[0].metrics["wanted"] == 1 and not run.model.random_in_evaluation
+
+
 def test_a_run_of_steps_that_is_stopped_is_projected(project):
     project.write(task(project, LINE, steps=5000), modes="baseline", time_limit=1e-6).run()
     (row,) = project.table().itertuples()

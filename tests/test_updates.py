@@ -93,6 +93,25 @@ def test_clipping_acts_on_the_whole_batchs_gradient(micro_batches, techniques):
     assert not torch.allclose(ours["0.weight"], plainly_trained(mlp(), *case)["0.weight"], atol=1e-3)
 
 
+def test_a_first_step_that_loss_scaling_skips_leaves_no_momentum(monkeypatch):
+    empty_like = torch.empty_like
+    monkeypatch.setattr(torch, "empty_like", lambda tensor, **keys: empty_like(tensor, **keys).fill_(torch.nan))
+    options, techniques = {"lr": 0.01, "momentum": 0.9}, ["fused_optimizer", "fp16"]
+    step = TrainStep(
+        mlp(), DatasetBatches(DATA, 16), optim.SGD, options, loss=lambda *each: 50 * mse(*each), techniques=techniques
+    )
+    losses = torch.stack([step(batch) for batch in step.batches.steps(0, 16)])
+    assert step.state()["scaler"]["scale"] < 2**16 and losses.isfinite().all()
+
+
+@pytest.mark.parametrize("techniques", [[], ["traced_passes"], ["fused_optimizer", "cuda_graph"]], ids=str)
+def test_a_batch_that_counts_nothing_changes_nothing(techniques):
+    batches = DatasetBatches(DATA, 16, count=lambda batch: 0)
+    step = TrainStep(mlp(), batches, optim.SGD, {"lr": 0.1}, loss=lambda *each: mse(*each) / 0, techniques=techniques)
+    assert step(next(batches.epoch(0))) == 0
+    torch.testing.assert_close(step.model.state_dict(), mlp().state_dict(), rtol=0, atol=0)
+
+
 def test_an_optimizer_that_needs_a_closure_is_refused_by_name():
     with pytest.raises(ValueError, match="LBFGS needs a closure"):
         TrainStep(mlp(), DatasetBatches(DATA, 16), optim.LBFGS, {}, loss=mse)

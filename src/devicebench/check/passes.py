@@ -62,10 +62,14 @@ def inspect_passes(task: Task, model: nn.Module, example: Example) -> ModelCheck
         before = _host_state(task, model)
         task.loss(model, copied(example.decoded))
         found.draws_on_host = before != _host_state(task, model)
-        try:
-            task.loss(model, example_batch(task, rows=1).decoded)
-        except (ValueError, RuntimeError, IndexError):  # As BatchNorm does, with one value per channel.
-            found.trains_on_one_row = False
+    try:
+        # A single row is also the likeliest to leave a routed or skipped layer out.
+        gradients = torch.autograd.grad(
+            task.loss(model, example_batch(task, rows=1).decoded), trainable, allow_unused=True
+        )
+        found.has_unused_parameters |= any(gradient is None for gradient in gradients)
+    except (ValueError, RuntimeError, IndexError):  # As BatchNorm does, with one value per channel.
+        found.trains_on_one_row = False
     found.random_in_evaluation = _try_evaluation(Predictor(task, model, CPU))
     if task.experiment.trains:
         _try_optimizer(task, model)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from devicebench.devices.clock import median_seconds
-from devicebench.fast.nested import mapped
+from devicebench.fast.nested import copied, mapped
 from devicebench.workload.predict import Predictor
 
 SECONDS = 0.1
@@ -15,9 +15,10 @@ def measure_inference(predictor: Predictor, rows: int) -> tuple[float, float]:
     held_out, items = task.held_out(np.arange(rows) % task.info.test_count)
 
     def answer() -> None:
+        # A task's function may change its batch.
         mapped(
             lambda leaf: leaf.cpu() if hasattr(leaf, "cpu") else leaf,
-            task.predict(predictor.model, predictor.on_device(held_out)),
+            task.predict(predictor.model, predictor.on_device(copied(held_out))),
         )
 
     with predictor.evaluating():

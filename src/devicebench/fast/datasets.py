@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from devicebench.fast.items import Collate, Count, ItemReader, epoch_seed
-from devicebench.fast.nested import to_device
+from devicebench.fast.nested import mapped, to_device
 from devicebench.fast.order import Order
 from devicebench.fast.resident import Columns, read_whole
 from devicebench.fast.source import BatchSource, Loaded
@@ -34,7 +34,7 @@ class Loader:
             reader,
             sampler=self._keys,
             batch_size=None,
-            collate_fn=_as_it_is,
+            collate_fn=_to_hand_over,
             num_workers=workers,
             persistent_workers=workers > 0,
             pin_memory=pin_memory,
@@ -49,8 +49,11 @@ class Loader:
         return iter(self._loader)
 
 
-def _as_it_is(loaded: Any) -> Any:
-    return loaded
+def _to_hand_over(loaded: Any) -> Any:
+    """A worker moves what it hands over into shared memory. A dataset's own tensors would each keep a file open."""
+    if not get_worker_info():
+        return loaded
+    return mapped(lambda leaf: leaf.clone() if torch.is_tensor(leaf) and not leaf.is_shared() else leaf, loaded)
 
 
 class DatasetBatches(BatchSource):

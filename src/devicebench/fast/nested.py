@@ -5,12 +5,16 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
+
+PLAIN = {int, float, str}
 
 
 def mapped(change: Callable[[Any], Any], batch: Any) -> Any:
-    """A batch of the same types, with every leaf changed."""
-    if isinstance(batch, torch.Tensor):
+    """A batch of the same types, with every leaf changed. A list of plain values, such as tokens, is one leaf."""
+    if isinstance(batch, torch.Tensor | PackedSequence) or (type(batch) is list and set(map(type, batch)) <= PLAIN):
         return change(batch)
     if isinstance(batch, tuple) and hasattr(batch, "_make"):
         return batch._make(mapped(change, each) for each in batch)
@@ -28,8 +32,14 @@ def mapped(change: Callable[[Any], Any], batch: Any) -> Any:
 
 
 def copied(batch: Any) -> Any:
-    """New containers around the same leaves, for a function that pops the labels from its batch."""
-    return mapped(lambda leaf: leaf, batch)
+    """For a function that may pop the labels from its batch, or scale it in place."""
+
+    def copy_of(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.clone()
+        return copy.copy(leaf) if isinstance(leaf, list | np.ndarray) else leaf
+
+    return mapped(copy_of, batch)
 
 
 def leaves(batch: Any) -> list[Any]:
@@ -69,7 +79,7 @@ def are_equal(first: Any, second: Any) -> bool:
         if isinstance(ours, torch.Tensor):
             alike = isinstance(theirs, torch.Tensor) and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
             return alike and bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())
-        return not isinstance(ours, str | bytes | int) or ours == theirs
+        return not isinstance(ours, str | bytes | int | list) or repr(ours) == repr(theirs)
 
     ours, theirs = leaves(first), leaves(second)
     return len(ours) == len(theirs) and all(map(same, ours, theirs))

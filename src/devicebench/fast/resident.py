@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import pickle
 import sys
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from devicebench.techniques import StepsAside
 
 CHUNK = 1024
 SAMPLE = 16
+ARRAY_OVERHEAD_BYTES = 500
 
 
 class Columns(NamedTuple):
@@ -29,7 +31,7 @@ class Columns(NamedTuple):
 
 
 class KeptItems(list[Any]):
-    """Gives copies of the containers, which a `collate` may change."""
+    """Gives copies, which a `collate` may change."""
 
     def __getitem__(self, index: Any) -> Any:
         return copied(super().__getitem__(index))
@@ -42,7 +44,9 @@ def sample_of(count: int) -> list[int]:
 
 def estimated_bytes(reader: ItemReader) -> int:
     def size(leaf: Any) -> int:
-        return sys.getsizeof(leaf) + getattr(leaf, "nbytes", 0)
+        if hasattr(leaf, "nbytes"):
+            return ARRAY_OVERHEAD_BYTES + leaf.nbytes
+        return sys.getsizeof(leaf) + len(pickle.dumps(leaf))  # The first alone misses what a picture or a list holds.
 
     items = reader.items(0, sample_of(len(reader.dataset)))
     return sum(map(size, leaves(items))) * len(reader.dataset) // len(items)

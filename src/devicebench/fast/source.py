@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -25,24 +24,23 @@ class Part(NamedTuple):
     """Scales its loss, so that the sum over parts and the mean over ranks give the global batch's."""
 
 
-@dataclass(slots=True)
-class Batch:
-    parts: list[Part]
+class _FirstPart(NamedTuple):
+    tensors: Any
     size: int
     """Rows in the global batch."""
-    items: float
+    weight: float
+
+
+class Batch(_FirstPart):
+    """A tuple of its tensors, size and weight. With micro-batches, those are the first part's."""
+
+    later_parts: Sequence[Part] = ()
+    items: float = 0
     """Units of work in the global batch."""
 
     @property
-    def tensors(self) -> Any:
-        return self.parts[0].tensors
-
-    @property
-    def weight(self) -> float:
-        return self.parts[0].weight
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.tensors, self.size, self.weight))
+    def parts(self) -> list[Part]:
+        return [Part(self.tensors, self.weight), *self.later_parts]
 
 
 class BatchSource(ABC):
@@ -81,9 +79,10 @@ class BatchSource(ABC):
             counts = [count or 0 for _, count in loaded]
             items = self._sum_over_ranks(0 if share.is_filler else sum(counts))
         weights = [0.0 if share.is_filler or not items else count * self.order.ranks / items for count in counts]
-        return Batch(
-            [Part(tensors, weight) for (tensors, _), weight in zip(loaded, weights, strict=True)], share.size, items
-        )
+        first, *later = (Part(tensors, weight) for (tensors, _), weight in zip(loaded, weights, strict=True))
+        batch = Batch(first.tensors, share.size, first.weight)
+        batch.later_parts, batch.items = later, items
+        return batch
 
     def _sum_over_ranks(self, count: float) -> float:
         if self.order.ranks == 1:

@@ -20,7 +20,7 @@ from devicebench.fast.forward import (
     layout_of,
 )
 from devicebench.fast.graph import Replay, replays
-from devicebench.fast.nested import shapes, to_device
+from devicebench.fast.nested import copied, shapes, to_device
 from devicebench.fast.randomness import random_state_kept
 from devicebench.fast.rewrite import REWRITES
 from devicebench.fast.source import Batch, BatchSource, Part
@@ -93,7 +93,9 @@ class TrainStep:
         """
         if lr is not None:
             self._updates.set_rate(lr)
-        if self._replays and (replay := self._replays.get(shapes(batch.tensors))):
+        if batch.weight != 1:  # No record knows of weights.
+            loss = self._eager(batch.parts)
+        elif self._replays and (replay := self._replays.get(shapes(batch.tensors))):
             loss = replay(batch.tensors)
             self.mark("graph")
         elif self._traces and (trace := self._traces.get(shapes(batch.tensors))):
@@ -147,23 +149,24 @@ class TrainStep:
         self.mark("optimizer")
 
     def _warm_up(self, objective: Objective, wrap: Wrap | None) -> None:
-        examples = self.batches.examples()
-        tensors = [to_device(batch.tensors, self.device) for batch in examples]
+        tensors = []
+        if {*REWRITES, "traced_passes", "cuda_graph"}.intersection(self.techniques):
+            tensors = [to_device(batch.tensors, self.device) for batch in self.batches.examples()]
         if REWRITES.keys() & self.techniques:
             with forward_context(self.techniques, self.device):
-                objective.rewrite(self.techniques, self.batches.decode(tensors[0], self._layout))
+                objective.rewrite(self.techniques, self.batches.decode(copied(tensors[0]), self._layout))
         self._objective: Any = objective.wrapped(wrap) if wrap else objective
         if "compile" in self.techniques:
             self._objective = torch.compile(self._objective, dynamic=False)
         if "traced_passes" in self.techniques:
             trained = [parameter for parameter in self._updates.parameters if parameter.requires_grad]
-            self._traces = {shapes(example): Trace(self._loss, example, trained) for example in tensors}
+            self._traces = {shapes(example): Trace(self._loss, copied(example), trained) for example in tensors}
         for _ in range(2 if wrap else 1):  # DDP regroups its buckets in the second step.
-            for batch in examples:
+            for batch in self.batches.examples():
                 self(batch)
         if "cuda_graph" in self.techniques:
             self._replays = replays(lambda static: self._eager([Part(static, 1.0)]), tensors, self.device)
-            for batch in examples:  # A graph's first launch uploads it.
+            for batch in self.batches.examples():  # A graph's first launch uploads it.
                 self(batch)
 
     def state(self) -> dict[str, Any]:

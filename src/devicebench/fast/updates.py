@@ -47,6 +47,8 @@ class Updates:
         if "fused" not in self.optimizer.defaults:
             raise StepsAside(f"PyTorch has no fused {self._name}")
         for group in self.optimizer.param_groups:
+            if self._scaler and group.get("dampening"):
+                raise StepsAside("fused SGD cannot skip a first step with dampening, as fp16's loss scaling may ask")
             group |= {"fused": True, "foreach": None}
         # What the constructors set for fused=True. Without it, fp16's loss scaling would wait for the GPU.
         vars(self.optimizer)["_step_supports_amp_scaling"] = True
@@ -125,6 +127,14 @@ class Updates:
             group |= copy.deepcopy(saved)
         if self._scaler and state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+        if self._scaler and isinstance(self.optimizer, torch.optim.SGD):
+            self._zero_missing_momentum()
+
+    def _zero_missing_momentum(self) -> None:
+        """Fused SGD leaves it uninitialised if the scaler skips the first step. Without dampening, zero is fresh."""
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"] if group["fused"] and group["momentum"] else []:
+                self.optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
 
 def host_copy(value: Any) -> Any:

@@ -114,7 +114,5 @@ class TaskFile:
 
 
 def _is_task_function(value: object) -> bool:
-    """Not `itertools.count`, or a module or an instance that happens to have one of the names."""
-    return (
-        inspect.isfunction(value) or isinstance(value, partial) or inspect.isfunction(getattr(value, "__wrapped__", 0))
-    )
+    """A collator object is one. `itertools.count` is not, nor a model that a script has made."""
+    return callable(value) and not isinstance(value, type | nn.Module)

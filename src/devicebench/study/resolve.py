@@ -181,6 +181,8 @@ def _cells(
     cells = []
     for name, device in chosen.items():
         scorers = [name] if KINDS[device.settings.kind].is_accelerator else [name, *gpus.values()]
+        if device.settings.parallel == "dp" and experiment.task:
+            raise UserError(f"device '{name}' uses parallel: dp, which cannot split a task's batches. Use ddp.")
         for mode in experiment.modes or settings.modes:
             if device.settings.parallel == "dp" and mode != "baseline":
                 continue

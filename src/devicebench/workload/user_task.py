@@ -108,12 +108,14 @@ class UserTask(Task):
         )
 
     def predict(self, model: nn.Module, batch: Any) -> Any:
-        return self._functions.get("predict", self.loss)(model, copied(batch))
+        return self._functions.get("predict", self.loss)(model, batch)
 
     def witness(self, model: nn.Module, batch: Any) -> torch.Tensor:
         """Whole numbers are left out, since rounding can flip one. Where nothing else is left, the loss stands in."""
         outputs = [
-            leaf for leaf in leaves(self.predict(model, batch)) if torch.is_tensor(leaf) and leaf.is_floating_point()
+            leaf
+            for leaf in leaves(self.predict(model, copied(batch)))
+            if torch.is_tensor(leaf) and leaf.is_floating_point()
         ]
         parts = [output.flatten() for output in outputs or [self.loss(model, batch)]]
         values = torch.cat([part[spread_over(len(part), WITNESS_VALUES)].float() for part in parts])
@@ -133,4 +135,6 @@ class UserTask(Task):
 def _magnitude(leaf: Any) -> float:
     if isinstance(leaf, torch.Tensor):
         return float(leaf.abs().double().nan_to_num(0, 0, 0).sum() if leaf.dtype != torch.bool else leaf.sum())
+    if isinstance(leaf, list):
+        return sum(map(_magnitude, leaf))
     return zlib.crc32(leaf.encode(errors="replace")) % 100 if isinstance(leaf, str) else 0
