@@ -60,6 +60,7 @@ def task_cell(device, mode, times, losses=(1.9, 1.91, 1.92), *, others=None, uni
     for run, seconds, loss in zip(found.runs, times, losses, strict=False):
         run.settings["experiment"] = TASK.model_dump()
         run.dataset = records.DatasetInfo(train_count=70_000, test_count=10, checksum="counts")
+        run.model.task_functions = {"data": [], "model": ["width"], "loss": []}
         run.unit, run.planned_epochs, run.epochs = unit, 9.5, []
         score = records.Score(repeat=run.repeat, against_trainer=same, as_trained=same)
         evaluation.scores[run.repeat] = score
@@ -94,7 +95,7 @@ def probe(hardware):
     )
 
 
-def results(*cells, prices=None, target=None):
+def results(*cells, prices=None, target=None, **config):
     devices = {}
     for each in cells:
         hardware = each.runs[0].hardware if each.runs else records.Hardware(host="h", cpu="c", threads=1, cores=1)
@@ -105,7 +106,7 @@ def results(*cells, prices=None, target=None):
             probe=probe(hardware),
         )
     experiments = {each.experiment: _experiment(each, target) for each in cells}
-    return records.Results(config={"repeats": 3}, devices=devices, experiments=experiments, cells=list(cells))
+    return records.Results(config={"repeats": 3} | config, devices=devices, experiments=experiments, cells=list(cells))
 
 
 def _experiment(of, target):

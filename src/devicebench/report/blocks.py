@@ -1,6 +1,7 @@
 """What a report is made of. Sections give these, and each template renders them its own way."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 
 from devicebench.report.words import BLANK
 
@@ -52,13 +53,56 @@ Block = Text | Bullets | Table | Code | Figure | Details
 class Section:
     title: str
     introduction: str
+    is_open: bool
     parts: dict[str, list[Block]] = field(default_factory=dict)
     """By experiment, or under '' where a section is about the whole study."""
 
 
+class Tone(StrEnum):
+    CLEAR = auto()
+    OPEN = auto()
+    BAD = auto()
+
+
+@dataclass
+class Headline:
+    """One sentence, whose lead is the decision."""
+
+    lead: str
+    rest: str
+    tone: Tone
+
+    @property
+    def text(self) -> str:
+        return f"{self.lead} {self.rest}".strip()
+
+
+@dataclass
+class Bar:
+    label: str
+    text: str
+    length: float
+    """As a share of the chart's width, like the two ends of `span`."""
+    span: tuple[float, float] | None = None
+    is_leader: bool = False
+
+
+@dataclass
+class Chart:
+    title: str
+    bars: list[Bar]
+
+
 @dataclass
 class Answer:
-    experiment: str
-    headline: str
-    sentences: list[str]
-    warnings: list[str]
+    title: str
+    headline: Headline
+    table: Table
+    """Its first two columns are the device and the mode or precision."""
+    hardware: dict[str, str]
+    """By device, where it is known."""
+    chart: Chart | None = None
+    alarms: list[str] = field(default_factory=list)
+    """They stand above the headline."""
+    sentences: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)

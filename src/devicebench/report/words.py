@@ -88,5 +88,5 @@ def money(amount: float | None) -> str:
     return f"{amount:,.2f}" if amount is not None and amount >= 0.1 else number(amount, 2)
 
 
-def series(items: Sequence[str]) -> str:
-    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
+def series(items: Sequence[str], conjunction: str = "and") -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} {conjunction} {items[-1]}"

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from itertools import combinations
 
-import pandas as pd
-
 from devicebench.records import Probe, Results, SweepPoint
 from devicebench.report import figures
-from devicebench.report.blocks import Block, Bullets, Table, Text
-from devicebench.report.words import duration, number
+from devicebench.report.blocks import Block, Bullets, Table
+from devicebench.report.words import BLANK, duration, number
 
 LEAD = 1.1
 """Each size is timed in one process only, so a smaller lead is not worth a sentence."""
@@ -30,19 +28,18 @@ def first_call(results: Results) -> list[Block]:
     probes = {name: device.probe for name, device in results.devices.items() if device.probe}
     failures = Bullets([f"{name}: {d.probe_failure.text}" for name, d in results.devices.items() if d.probe_failure])
     if not probes:
-        return [failures if failures.items else Text("Not measured, as the study has probe: false.")]
-    points = [(name, point.size, point.seconds) for name, probe in probes.items() for point in probe.sweep]
-    points += [
-        (f"{name}, with transfer", point.size, point.seconds_with_transfer)
-        for name, probe in probes.items()
-        for point in probe.sweep
-        if probe.hardware.gpus
-    ]
+        return [failures]
+    lines = {}
+    for name, probe in probes.items():
+        lines[name] = [(point.size, point.seconds) for point in probe.sweep]
+        if probe.hardware.gpus:
+            lines[f"{name}, with transfer"] = [(point.size, point.seconds_with_transfer) for point in probe.sweep]
+    rows = [[title, *map(show, probes.values())] for title, show in ROWS.items()]
     singles = [(name, probe) for name, probe in probes.items() if results.devices[name].count == 1]
     return [
         failures,
-        Table(["", *probes], [[title, *map(show, probes.values())] for title, show in ROWS.items()]),
-        figures.sweep(pd.DataFrame(points, columns=["line", "size", "seconds"])),
+        Table(["", *probes], [row for row in rows if set(row[1:]) != {BLANK}]),
+        figures.sweep(lines),
         Bullets([_crossing(*pair) for pair in combinations(singles, 2)]),
     ]
 

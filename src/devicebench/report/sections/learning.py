@@ -3,11 +3,10 @@
 import math
 from statistics import fmean
 
-import pandas as pd
-
 from devicebench.aggregate import runs
 from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.comparison import Comparison
+from devicebench.records import Run
 from devicebench.report import figures
 from devicebench.report.blocks import Block, Table, Text
 from devicebench.report.words import BLANK, duration, goal
@@ -16,26 +15,28 @@ from devicebench.report.words import BLANK, duration, goal
 def time_to_quality(comparison: Comparison) -> list[Block]:
     metric, length = comparison.metric, comparison.length
     target = None if comparison.target_is_unknown else comparison.experiment.target
-    axes = [f"{length.unit}s", "seconds of training"]
-    points = pd.DataFrame(
-        [
-            (comparison.label(cell), run.repeat, value, length.end_of(epoch.epoch), seconds)
-            for cell in comparison.timed
-            for run in cell.runs
-            for epoch, seconds in zip(run.epochs, runs.elapsed_seconds(run), strict=True)
-            if math.isfinite(value := epoch.metrics.get(metric.name, math.nan))
-        ],
-        columns=["cell", "repeat", "value", *axes],
-    )
-    if points.empty:
-        return [Text(f"No run has a test {metric.name} from its training, so there are no learning curves.")]
-    level = target.value if target else None
-    blocks: list[Block] = [figures.learning_curves(points, along, metric, level) for along in axes]
+    curves = {
+        comparison.label(cell): found
+        for cell in comparison.timed
+        if (found := [curve for run in cell.runs if (curve := _curve(comparison, run))])
+    }
+    if not curves:
+        return []
+    unit = f"{length.unit}s"
+    blocks: list[Block] = [figures.learning_curves(curves, unit, metric, target.value if target else None)]
     if target is None:
         relation = ">=" if metric.higher_is_better else "<="
         return [*blocks, Text(f"Set 'target: {metric.name} {relation} VALUE' to see how soon each cell gets there.")]
-    columns = ["Cell", f"Target of {goal(target, metric)}", axes[0].capitalize(), "Training", "With set-up"]
+    columns = ["Cell", f"Target of {goal(target, metric)}", unit.capitalize(), "Training", "With set-up"]
     return [*blocks, Table(columns, [_target_row(comparison, cell) for cell in comparison.timed])]
+
+
+def _curve(comparison: Comparison, run: Run) -> figures.Curve:
+    return [
+        (comparison.length.end_of(epoch.epoch), seconds, value)
+        for epoch, seconds in zip(run.epochs, runs.elapsed_seconds(run), strict=True)
+        if math.isfinite(value := epoch.metrics.get(comparison.metric.name, math.nan))
+    ]
 
 
 def _target_row(comparison: Comparison, cell: CellFigures) -> list[str]:

@@ -1,22 +1,22 @@
 """Is it the same model?"""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-
-import numpy as np
 
 from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.comparison import Comparison
 from devicebench.records import Difference
-from devicebench.report import figures
 from devicebench.report.blocks import Block, Details, Table, Text
 from devicebench.report.words import BLANK, percent, score, score_change, score_spread
+
+MOST_CLASSES_IN_A_MATRIX = 25
 
 
 def same_model(comparison: Comparison) -> list[Block]:
     scored = [cell for cell in comparison.cells if any(cell.scores(metric.name) for metric in comparison.metrics)]
     if not scored:
-        return [*_checks(comparison), Text("No cell finished training, so there are no scores.")]
+        return _checks(comparison)
     blocks = [_leading_metric(comparison), _other_metrics(comparison, scored), *_checks(comparison)]
     if scored[0].runs[0].dataset.classes:
         blocks.append(_per_class(comparison, scored))
@@ -63,7 +63,7 @@ def _leading_metric(comparison: Comparison) -> Table:
             shown = [*(score(metric, value, 2) for value in found), score_spread(metric, cell.spread(metric.name))]
             rows.append([comparison.label(cell), *shown, _against_reference(comparison, cell)])
     columns = ["Cell", f"Test {metric.name}", "Lowest", "Highest", "Standard deviation", "Against the reference (95%)"]
-    return Table(columns, rows).without_blank_columns()
+    return Table(columns, rows)
 
 
 def _against_reference(comparison: Comparison, cell: CellFigures) -> str:
@@ -85,25 +85,34 @@ def _other_metrics(comparison: Comparison, scored: list[CellFigures]) -> Table:
     return Table(["Other metrics", *map(comparison.label, scored)], rows)
 
 
-def _confusion(cell: CellFigures, classes: int) -> np.ndarray:
-    counts = np.zeros((classes, classes), dtype=np.int64)
+def _confusion(cell: CellFigures) -> dict[int, Counter[int]]:
+    """For each true class, how often each class was predicted."""
+    counts: dict[int, Counter[int]] = {}
     repeats = {run.repeat for run in cell.runs}
     for each in cell.evaluation.scores if cell.evaluation else []:
         for true, predicted, count in each.confusion if each.repeat in repeats else []:
-            counts[true, predicted] += count
+            counts.setdefault(true, Counter())[predicted] += count
     return counts
 
 
 def _per_class(comparison: Comparison, scored: list[CellFigures]) -> Details:
     classes = scored[0].runs[0].dataset.classes
-    matrices = [_confusion(cell, len(classes)) for cell in scored]
+    matrices = [_confusion(cell) for cell in scored]
     rows = [
-        [
-            name,
-            *(percent(counts[row, row] / counts[row].sum()) if counts[row].any() else BLANK for counts in matrices),
-        ]
-        for row, name in enumerate(classes)
+        [name, *(percent(each[true][true] / each[true].total()) if true in each else BLANK for each in matrices)]
+        for true, name in enumerate(classes)
     ]
-    table = Table(["Class", *map(comparison.label, scored)], rows)
-    figure = figures.confusion(matrices[0], classes, comparison.label(scored[0]))
-    return Details("Accuracy per class, and the confusion matrix", [table, figure])
+    blocks: list[Block] = [Table(["Class", *map(comparison.label, scored)], rows)]
+    label, matrix = comparison.label(scored[0]), sorted(matrices[0].items())
+    if len(classes) <= MOST_CLASSES_IN_A_MATRIX:
+        rows = [
+            [classes[true], *(percent(counts[column] / counts.total(), 0) for column in range(len(classes)))]
+            for true, counts in matrix
+        ]
+        blocks += [Text(f"What {label} predicted for each true class:"), Table(["True class", *classes], rows)]
+    else:
+        mistakes = [(n / counts.total(), true, taken) for true, counts in matrix for taken, n in counts.items()]
+        worst = sorted((each for each in mistakes if each[1] != each[2]), reverse=True)[:MOST_CLASSES_IN_A_MATRIX]
+        rows = [[classes[true], classes[taken], percent(share)] for share, true, taken in worst]
+        blocks.append(Table([f"Most confused by {label}", "Taken for", "Share of the class"], rows))
+    return Details("Accuracy per class, and what was confused", blocks)

@@ -3,11 +3,8 @@
 from collections.abc import Mapping
 from statistics import median
 
-import pandas as pd
-
 from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.comparison import Comparison
-from devicebench.report import figures
 from devicebench.report.blocks import Block, Bullets, Table, Text
 from devicebench.report.words import BLANK, duration, number, percent
 from devicebench.techniques import TECHNIQUES
@@ -27,7 +24,7 @@ def diagnosis(seconds: Mapping[str, float]) -> str:
     if "graph" in seconds:
         return "the step is replayed as one graph, which fuses its phases, so they cannot be timed apart"
     shares = {phase: seconds.get(phase, 0.0) / total for phase in SPENT}
-    shares["model"] = (seconds["forward"] + seconds["backward"]) / total
+    shares["model"] = (seconds.get("forward", 0.0) + seconds.get("backward", 0.0)) / total
     # Loading is named even when it comes second, because it is the part that one can remove.
     phase = "loading" if shares["loading"] >= LOADING_BOUND else max(shares, key=shares.__getitem__)
     return f"{shares[phase]:.0%} of each step is spent {SPENT[phase]}"
@@ -42,12 +39,10 @@ def where_time_goes(comparison: Comparison) -> list[Block]:
     if not comparison.timed:
         return []
     seconds = {cell: _phase_seconds(cell) for cell in comparison.timed}
-    table = pd.DataFrame(seconds.values(), [*map(comparison.label, seconds)]).fillna(0.0)
-    table = table[[phase for phase in PHASES if phase in table]]
     rows = [
         [
             comparison.label(cell),
-            *(duration(seconds[cell].get(phase)) for phase in table),
+            *(duration(seconds[cell].get(phase) or None) for phase in PHASES),
             number(cell.flops and cell.flops / 1e9),
             percent(cell.flops / cell.ceiling_flops, 0) if cell.flops and cell.ceiling_flops else BLANK,
             f"{cell.peak_memory_bytes / 1e6:,.0f} MB" if cell.peak_memory_bytes else BLANK,
@@ -55,9 +50,8 @@ def where_time_goes(comparison: Comparison) -> list[Block]:
         for cell in seconds
     ]
     blocks: list[Block] = [
-        Bullets([_finding(comparison.label(cell), cell, seconds[cell]) for cell in seconds]),
-        figures.phases(table.div(table.sum(axis=1), axis=0)),
-        Table(["Cell", *map(str.capitalize, table), "GFLOP/s", "Of the ceiling", "Peak memory"], rows),
+        Bullets([_finding(comparison.label(cell), cell, seconds[cell]) for cell in seconds if seconds[cell]]),
+        Table(["Cell", *map(str.capitalize, PHASES), "GFLOP/s", "Of the ceiling", "Peak memory"], rows),
     ]
     return blocks + _decoding(comparison)
 

@@ -4,9 +4,9 @@ import io
 
 from ruamel.yaml import YAML
 
-from devicebench.devices.kinds import KINDS
-from devicebench.records import DeviceResults, ExperimentResults, Results, Run
+from devicebench.records import Results
 from devicebench.report.blocks import Block, Bullets, Code, Details, Table
+from devicebench.report.labels import hardware_label
 from devicebench.report.words import BLANK
 
 
@@ -15,10 +15,10 @@ def provenance(results: Results) -> list[Block]:
     machines = dict.fromkeys(
         (
             cell.device,
-            _hardware(run, results.devices[cell.device]),
+            hardware_label(run.hardware, results.devices[cell.device]),
             run.hardware.host,
             run.hardware.driver or BLANK,
-            run.image or "none",
+            run.image or BLANK,
             f"{run.date:%F}",
         )
         for cell, run in pairs
@@ -27,35 +27,16 @@ def provenance(results: Results) -> list[Block]:
     for cell, run in pairs:
         software = ", ".join(f"{name} {version}" for name, version in run.versions.items())
         devices_by_software.setdefault(software, {})[cell.device] = None
-    data, notes = [], []
-    for name, run in {cell.experiment: run for cell, run in pairs}.items():
-        experiment = results.experiments[name]
-        data.append([name, *_workload(experiment, run)])
-        notes += [f"{experiment.dataset or name}: {note}" for note in run.dataset.notes]
-        notes += [f"{name}: {note}" for note in run.model.notes]
-    columns = ["Experiment", "Model or task", "Parameters", "Training + test", "Dataset", "Images", "Checksum"]
+    checksums = dict.fromkeys(
+        (dataset, run.dataset.checksum[:16])
+        for cell, run in pairs
+        if (dataset := results.experiments[cell.experiment].dataset)
+    )
     config, yaml = io.StringIO(), YAML()
     yaml.dump(results.config, config)
     return [
         Table(["Device", "Hardware", "Host", "Driver", "Image", "Date (UTC)"], [*map(list, machines)]),
         Bullets([f"{', '.join(devices)}: {software}" for software, devices in devices_by_software.items()]),
-        Table(columns, data).without_blank_columns(),
-        Bullets([*dict.fromkeys(notes)]),
+        Table(["Dataset", "Checksum"], [*map(list, checksums)]),
         Details("The study, with its defaults filled in", [Code(config.getvalue().strip(), "yaml")]),
     ]
-
-
-def _hardware(run: Run, device: DeviceResults) -> str:
-    """The label counts accelerators, but not processes."""
-    if device.count > 1 and not KINDS[device.kind].is_accelerator:
-        return f"{run.hardware.label} x {device.count} processes"
-    return run.hardware.label
-
-
-def _workload(experiment: ExperimentResults, run: Run) -> list[str]:
-    info = run.dataset
-    sizes = [f"{run.model.parameters:,}", f"{info.train_count:,} + {info.test_count:,}"]
-    if experiment.dataset is None:
-        return [experiment.recipe["task"], *sizes, BLANK, BLANK, BLANK]
-    shape = f"{info.channels} x {info.height} x {info.width}"
-    return [experiment.recipe["model"], *sizes, experiment.dataset, shape, info.checksum[:16]]

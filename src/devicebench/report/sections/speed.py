@@ -5,103 +5,82 @@ import math
 from devicebench.aggregate import runs
 from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.comparison import Comparison
-from devicebench.report import figures
-from devicebench.report.blocks import Block, Bullets, Table, Text
-from devicebench.report.words import BLANK, counted, duration, money, number, percent, rate_heading, score, times
-
-
-def overview(comparison: Comparison) -> Table:
-    metric, epoch = comparison.metric, comparison.length.epoch_name.capitalize()
-    return Table(
-        ["Cell", "Status", epoch, rate_heading(comparison.unit), "Speed-up (95%)", f"Test {metric.name}", "Set-up"],
-        [
-            [
-                comparison.label(cell),
-                cell.status,
-                duration(cell.epoch_seconds),
-                number(cell.items_per_second),
-                "reference" if cell is comparison.reference else times(comparison.speedup(cell)),
-                score(metric, cell.score(metric.name)),
-                duration(cell.mean(lambda run: run.setup_seconds)),
-            ]
-            for cell in comparison.cells
-        ],
-    )
-
-
-def _projected(cell: CellFigures, text: str) -> str:
-    return f"{text} (projected)" if cell.status == "timed" and text != BLANK else text
+from devicebench.report.blocks import Block, Table, Text
+from devicebench.report.labels import Prices, projected, run_time
+from devicebench.report.words import BLANK, counted, duration, number, percent, rate_heading, times
 
 
 def speedup(comparison: Comparison) -> list[Block]:
-    notes = [f"{cell.name}: {note}" for cell in comparison.cells if (note := comparison.note(cell))]
-    blocks: list[Block] = [overview(comparison), Bullets(notes)]
-    if steps := comparison.length.steps:
-        stretch = comparison.length.epoch_name
-        blocks.insert(0, Text(f"A run is {counted(steps, 'step')}, timed and scored every {stretch}."))
-    estimates = {comparison.label(cell): found for cell in comparison.timed if (found := comparison.speedup(cell))}
-    if not (estimates and comparison.reference):
-        return blocks
-    columns = [
-        "Cell",
-        "From the device",
-        "From tuning",
-        "Training",
-        "Tuning",
-        "With set-up",
-        "Set-up repaid after",
+    if not comparison.timed:
+        return []
+    blocks: list[Block] = []
+    length = comparison.length
+    if length.steps:
+        blocks.append(Text(f"A run is {counted(length.steps, 'step')}, timed and scored every {length.epoch_name}."))
+    columns = ["Cell", length.epoch_name.capitalize(), rate_heading(comparison.unit), "Training", "Set-up", "Tuning"]
+    blocks.append(Table(columns, [_time_row(comparison, cell) for cell in comparison.timed]))
+    if (reference := comparison.reference) and reference in comparison.timed:
+        columns = [f"Against {comparison.label(reference)}", "From the device", "From tuning", "With set-up"]
+        rows = [_split_row(comparison, cell, reference) for cell in comparison.timed if cell is not reference]
+        blocks.append(Table([*columns, "Set-up repaid after"], rows))
+    scaling = [row for cell in comparison.timed if (row := _scaling_row(comparison, cell))]
+    return [*blocks, Table(["Several devices", "Against", "Speed-up", "Scaling efficiency"], scaling)]
+
+
+def _time_row(comparison: Comparison, cell: CellFigures) -> list[str]:
+    return [
+        comparison.label(cell),
+        duration(cell.epoch_seconds),
+        number(cell.items_per_second),
+        projected(duration(cell.mean(runs.projected_train_seconds) or cell.mean(runs.train_seconds)), cell),
+        duration(cell.mean(lambda run: run.setup_seconds)),
+        duration(cell.mean(runs.tune_seconds) or None),
     ]
-    rows = [_split_row(comparison, cell) for cell in comparison.timed]
-    blocks += [figures.speedups(estimates, comparison.label(comparison.reference)), Table(columns, rows)]
-    scaling = [_scaling_row(comparison, cell) for cell in comparison.timed if cell.device.count > 1]
-    return [*blocks, Table(["Several devices", "Against", "Speed-up (95%)", "Scaling efficiency"], scaling)]
 
 
-def _scaling_row(comparison: Comparison, cell: CellFigures) -> list[str]:
+def _scaling_row(comparison: Comparison, cell: CellFigures) -> list[str] | None:
     if not (found := comparison.scaling(cell)):
-        return [comparison.label(cell), "no cell has just one such device", BLANK, BLANK]
+        return None
     single, gain = found
     return [comparison.label(cell), comparison.label(single), times(gain), percent(gain.value / cell.device.count, 0)]
 
 
-def _split_row(comparison: Comparison, cell: CellFigures) -> list[str]:
+def _split_row(comparison: Comparison, cell: CellFigures, reference: CellFigures) -> list[str]:
     length, epochs = comparison.length, comparison.break_even_epochs(cell)
-    repaid = "never" if epochs is None else counted(math.ceil(length.in_units(epochs)), length.unit)
-    with_setup = times(comparison.speedup_with_setup(cell))
-    if "timed" in (cell.status, comparison.reference and comparison.reference.status):
-        with_setup += " (projected)"
+    repaid = "never"
+    if epochs is not None:
+        repaid = counted(math.ceil(length.in_units(epochs)), length.unit) if epochs else "at once"
+    from_device, from_mode = comparison.gains(cell)
     return [
         comparison.label(cell),
-        *map(times, comparison.gains(cell)),
-        _projected(cell, duration(cell.mean(runs.projected_train_seconds) or cell.mean(runs.train_seconds))),
-        duration(cell.mean(runs.tune_seconds) or None),
-        with_setup,
-        BLANK if cell is comparison.reference else repaid,
+        BLANK if cell.records.device == reference.records.device else times(from_device),
+        BLANK if cell.records.mode == reference.records.mode else times(from_mode),
+        projected(times(comparison.speedup_with_setup(cell)), cell, reference),
+        repaid,
     ]
 
 
-def cost(comparison: Comparison) -> list[Block]:
-    if all(cell.device.price_per_hour is None for cell in comparison.timed):
-        return [Text("No timed device has a price_per_hour.")]
+def cost(comparison: Comparison, prices: Prices) -> list[Block]:
     rows = [
         [
             comparison.label(cell),
-            "no price" if cell.device.price_per_hour is None else money(cell.device.price_per_hour),
-            _projected(cell, duration(cell.total_seconds)),
-            _projected(cell, money(cell.cost(cell.total_seconds))),
-            _cost_to_target(comparison, cell),
+            prices.amount(cell, cell.device.price_per_hour),
+            run_time(cell),
+            prices.run_cost(cell),
+            _cost_to_target(comparison, cell, prices),
         ]
         for cell in comparison.timed
+        if cell.device.price_per_hour is not None
     ]
     return [Table(["Cell", "Per hour", "Time per run", "Cost per run", "Cost to the target"], rows)]
 
 
-def _cost_to_target(comparison: Comparison, cell: CellFigures) -> str:
+def _cost_to_target(comparison: Comparison, cell: CellFigures, prices: Prices) -> str:
     if not comparison.experiment.target or comparison.target_is_unknown:
-        return "no target"
+        return BLANK
     if cell.seconds_to_target is None:
         return "stopped before it" if cell.status == "timed" else "missed"
-    return money(cell.cost(cell.seconds_to_target))
+    return prices.amount(cell, cell.cost(cell.seconds_to_target))
 
 
 def inference(comparison: Comparison) -> list[Block]:
@@ -111,4 +90,4 @@ def inference(comparison: Comparison) -> list[Block]:
         if cell.latency_seconds or cell.inference_items_per_second
     ]
     rate = f"{rate_heading(comparison.unit)} at batch {comparison.experiment.recipe['batch_size']}"
-    return [Table(["Cell", "Latency at batch 1", rate], rows).without_blank_columns()]
+    return [Table(["Cell", "Latency at batch 1", rate], rows)]

@@ -1,0 +1,59 @@
+"""What goes wherever a cell's name, time or cost goes: its doubt, its hardware, its currency, and 'a projection'."""
+
+from dataclasses import dataclass
+
+from devicebench.aggregate.cell import CellFigures
+from devicebench.aggregate.comparison import Comparison
+from devicebench.aggregate.notes import FLAG
+from devicebench.devices.kinds import KINDS
+from devicebench.records import DeviceResults, Hardware, Results
+from devicebench.report.words import BLANK, duration, money
+
+
+def flagged(comparison: Comparison, cell: CellFigures, text: str) -> str:
+    return f"{text} {FLAG}" if comparison.is_doubtful(cell) else text
+
+
+def name(comparison: Comparison, cell: CellFigures) -> str:
+    """For a sentence, in which the comma of `Comparison.label` would mislead."""
+    return flagged(comparison, cell, f"{cell.records.device} ({cell.records.mode})")
+
+
+def projected(text: str, *cells: CellFigures) -> str:
+    """`text` rests on the whole runs of these cells."""
+    if text != BLANK and any(cell.status == "timed" for cell in cells):
+        return f"{text} (a projection)"
+    return text
+
+
+def run_time(cell: CellFigures) -> str:
+    return projected(duration(cell.total_seconds), cell)
+
+
+def hardware_label(hardware: Hardware, device: DeviceResults) -> str:
+    """`Hardware.label` counts accelerators, but not processes."""
+    if device.count > 1 and not KINDS[device.kind].is_accelerator:
+        return f"{hardware.label} x {device.count} processes"
+    return hardware.label
+
+
+@dataclass
+class Prices:
+    results: Results
+
+    def currency(self, cell: CellFigures) -> str | None:
+        """Merged results name a device FOLDER/DEVICE and hold a config per folder. Old results have no currency."""
+        config = self.results.config
+        for folder in cell.records.device.split("/")[:-1]:
+            config = config.get(folder, {})
+        return config.get("currency")
+
+    def are_comparable(self, cells: list[CellFigures]) -> bool:
+        return all(cell.device.price_per_hour is not None for cell in cells) and len({*map(self.currency, cells)}) == 1
+
+    def amount(self, cell: CellFigures, value: float | None) -> str:
+        currency = self.currency(cell)
+        return f"{money(value)} {currency}" if currency and value is not None else money(value)
+
+    def run_cost(self, cell: CellFigures) -> str:
+        return projected(self.amount(cell, cell.cost(cell.total_seconds)), cell)
