@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from devicebench.fast import graph, step
+from devicebench.fast import Batches, graph, step
 from devicebench.records import Plan
 from devicebench.tune import choose
 from devicebench.tune.trials import time_ratio
@@ -116,6 +116,14 @@ def test_the_check_catches_the_ways_in_which_a_graph_goes_wrong(project, monkeyp
     monkeypatch.setattr(step.TrainStep, "__call__", lambda self, batch, lr=None: call(self, batch))
     with pytest.raises(Differs, match="update"):
         verifier.verify(GRAPH)
+
+
+def test_resident_batches_that_differ_are_dropped(project, monkeypatch):
+    decode = Batches.decode
+    monkeypatch.setattr(
+        Batches, "decode", lambda self, *given: [each + self._resident for each in decode(self, *given)]
+    )
+    assert "not the plain loader's" in plan(project, plan=["resident"]).dropped["resident"]
 
 
 def test_a_model_that_magnifies_rounding_keeps_its_layout_but_not_a_fault(project, monkeypatch):

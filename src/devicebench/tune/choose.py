@@ -161,6 +161,9 @@ class Tuner:
         if self.work.team.opened.is_accelerator:
             gc.collect()  # Steps hold cycles, and those hold the GPU's memory.
         techniques = [*others, technique.name]
+        if technique.changes == (Change.BATCHES,):
+            self.verifier.verify_batches(techniques)
+            return techniques
         try:
             self.verifier.verify(techniques)
             if HALVES.intersection(others):  # 16 bits allow only a loose check.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +14,9 @@ from torch import nn
 
 from devicebench.devices.clock import clock
 from devicebench.devices.runtime import without_tf32
-from devicebench.fast.nested import to_device
+from devicebench.fast.nested import are_equal, to_device
 from devicebench.fast.randomness import seed_everything
+from devicebench.fast.source import BatchSource
 from devicebench.fast.updates import host_copy
 from devicebench.techniques import Change, StepsAside, that_change
 from devicebench.workload.task import spread_over
@@ -74,6 +76,19 @@ class Verifier:
         for what, error, limit in [("loss", loss, loss_limit), ("update", update, update_limit)]:
             if not error <= limit:
                 raise Differs(f"its {what} is {error:.1%} off the plain step's")
+
+    def verify_batches(self, techniques: Sequence[str]) -> None:
+        """For a technique that changes only where batches come from, which spares a large model its steps."""
+
+        def batches(source: BatchSource) -> list[Any]:
+            parts = [to_device(part.tensors, source.device) for batch in source.epoch(0) for part in batch.parts]
+            return [source.decode(part, torch.contiguous_format) for part in parts]
+
+        # Data that cannot be seeded has no signature, and differs even from itself.
+        is_repeatable = self._work.check.data_signature or not self._work.experiment.task
+        ours, plain = (batches(self._work.batches(0, each)) for each in (techniques, []))
+        if is_repeatable and not are_equal(ours, plain):
+            raise Differs("its batches are not the plain loader's")
 
     @cached_property
     def _own_tolerances(self) -> tuple[float, float]:
