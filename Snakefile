@@ -11,6 +11,7 @@ if Path(workflow.basedir, "src", "devicebench").is_dir():
 
 from devicebench.study import layout
 from devicebench.workflow import session
+from devicebench.workflow.cluster import MACHINE
 from devicebench.workflow.wiring import CELL, FIRST, Wiring
 
 study = session.load_study(workflow, config)
@@ -37,6 +38,7 @@ include: "workflow/rules/tune.smk"
 include: "workflow/rules/train.smk"
 include: "workflow/rules/evaluate.smk"
 include: "workflow/rules/probe.smk"
+include: "workflow/rules/timing.smk"
 include: "workflow/rules/aggregate.smk"
 include: "workflow/rules/report.smk"
 include: "workflow/rules/prune.smk"

@@ -11,7 +11,7 @@ from devicebench.devices.runtime import clock, open_device
 from devicebench.devices.team import Team
 from devicebench.records import Plan
 from devicebench.study.model import Study
-from devicebench.train.loop import run_epoch
+from devicebench.workload.loop import run_epoch
 from devicebench.workload.workload import Workload
 
 PEERS = {

@@ -102,7 +102,8 @@ class Project:
         write_npz(folder / "noise.npz")
 
     def write(self, *experiments, **keys):
-        base = {"devices": ["cpu"], "repeats": 1, "probe": False, "experiments": list(experiments) or [tiny()]}
+        base = {"devices": ["cpu"], "repeats": 1, "probe": False, "timing_budget": 0}
+        base["experiments"] = list(experiments) or [tiny()]
         keys["datasets"] = {"noise": {"path": "noise.npz"}} | keys.get("datasets", {})
         (self.folder / "study.yaml").write_text(json.dumps(base | keys, indent=1))
         return self

@@ -13,7 +13,7 @@ from devicebench.fast.order import Order
 from devicebench.fast.pixels import draws_for
 from devicebench.fast.rewrite import rewritten
 from devicebench.models.reference import MODELS
-from devicebench.train.loop import run_epoch
+from devicebench.workload.loop import run_epoch
 from support import TUTORIAL_MODEL, learnable, tiny
 
 ALL = ["resident", "fused_optimizer", "channels_last", "pool_first", "pad_channels"]
@@ -125,7 +125,7 @@ class HostReads(TorchDispatchMode):
 def test_a_tuned_epoch_reads_nothing_back(project, monkeypatch):
     work = project.write(tiny(model="cifar-cnn", schedule="cosine", **RECIPE), modes=["baseline"]).workload()
     step = work.step(work.model(0), work.batches(0, ALL), ALL)
-    monkeypatch.setattr("devicebench.train.loop.LOSS_SECONDS", 600)
+    monkeypatch.setattr("devicebench.workload.loop.LOSS_SECONDS", 600)
     with HostReads() as reads:
         run_epoch(work, step, 0)
         assert reads.count == 0

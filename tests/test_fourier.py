@@ -44,7 +44,9 @@ def test_only_wide_layers_on_small_images_are_rewritten():
         model = nn.Sequential(nn.Conv2d(3, width, 5), nn.BatchNorm2d(width), nn.Conv2d(width, width, 5, padding=2))
         fast = rewritten(model, ["fourier_conv"], torch.rand(count, 3, side, side))
         assert model[1].num_batches_tracked == 0
-        return [module.conv.in_channels for module in fast.forward.__self__.modules() if isinstance(module, FourierConv)]
+        return [
+            module.conv.in_channels for module in fast.forward.__self__.modules() if isinstance(module, FourierConv)
+        ]
 
     assert chosen(side=16, width=32) == [32]
     for unsuited in [(16, 4), (100, 32), (16, 32, 4096)]:

@@ -108,7 +108,7 @@ def test_a_changed_setting(done, change):
 FILES = {
     f"{LIBRARY}/report/answers.py": REPORT,
     f"{LIBRARY}/evaluate/score.py": [RUN_A[-1], RUN_B[-1], *REPORT],
-    f"{LIBRARY}/train/loop.py": [*RUN_A, *RUN_B, *REPORT],
+    f"{LIBRARY}/workload/loop.py": [*RUN_A, *RUN_B, *REPORT],
     f"{LIBRARY}/fast/nested.py": EVERYTHING,
     "helper_of_net.py": [CHECK_B, *RUN_B, *REPORT],
     "pets/cat/0.png": ["Preparing pets", CHECK_B, *RUN_B, *REPORT],

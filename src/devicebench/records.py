@@ -313,6 +313,33 @@ class Failure(Record):
         return f"{self.stage} failed: {self.cause}" + (f" (log: {self.log})" if self.log else "")
 
 
+class Timing(Stored):
+    """A short stretch of a cell's training, in a process of its own."""
+
+    date: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    round: int
+    """Counts from 0. A retake has the number of the timing that it replaces."""
+    hardware: Hardware
+    epoch_seconds: float
+    """What a whole epoch takes at this pace."""
+    seconds: float
+    share: float
+    """These two say what was measured: for how long, and how many epochs."""
+    setup_seconds: float
+    wall_seconds: float = 0.0
+    """From the start of its process to the end, which is what it took of the budget."""
+    noises: list[Noise] = []
+
+
+class Timings(Stored):
+    """Of one experiment, by the names of its cells."""
+
+    cells: dict[str, list[Timing]] = {}
+    failures: dict[str, Failure] = {}
+    finished_for: str | None = None
+    """The aim for which no more are to be taken."""
+
+
 class CellResults(Record):
     experiment: str
     device: str
@@ -324,6 +351,11 @@ class CellResults(Record):
     failures: list[Failure] = []
     parity_failures: list[Failure] = []
     """Scoring on another device that failed, which is no fault of this cell."""
+    timings: list[Timing] = []
+    timing_failure: Failure | None = None
+    """It ends the experiment's timings, and fails no cell."""
+    source: str | None = None
+    """In a comparison of several studies, the label of its own. Only cells of one study share their rounds."""
 
 
 class DeviceResults(Record):
@@ -372,3 +404,7 @@ class Results(Stored):
     cells: list[CellResults]
     reference: tuple[str, str | None] | None = None
     """A device, and perhaps a mode, to use as the reference in place of the first cell."""
+    margin_of_error: float | None = None
+    """None in a comparison of several studies, and in results from before there were timings."""
+    timing_budget: float = 0.0
+    on_cluster: bool = False

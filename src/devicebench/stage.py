@@ -18,6 +18,7 @@ ARGUMENTS = {
     "device": "a device's name",
     "cell": "EXPERIMENT/DEVICE/MODE",
     "repeat": "counts from 0",
+    "round": "counts from 0",
 }
 
 
@@ -27,7 +28,7 @@ def stage(description: str | None, *arguments: str) -> Iterator[tuple[Study, arg
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("study", type=Path, help="a frozen study, from the results' frozen/ folder")
     for name in arguments:
-        parser.add_argument(name, help=ARGUMENTS[name], type=int if name == "repeat" else str)
+        parser.add_argument(name, help=ARGUMENTS[name], type=int if name in ("repeat", "round") else str)
     parsed = parser.parse_args()
     # Importing torch makes a million long-lived objects. Scanning them again and again, and once
     # more at exit, would be a quarter of a short job.

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, geometric_mean, stdev
 
 from devicebench.aggregate import runs
 from devicebench.aggregate.length import Length
+from devicebench.aggregate.rounds import Round, Sample, samples_of
 from devicebench.records import CellResults, DeviceResults, Evaluation, ExperimentResults, Run
 
 
@@ -21,6 +22,8 @@ class CellFigures:
     records: CellResults
     device: DeviceResults
     experiment: ExperimentResults
+    rounds: list[Round] = field(default_factory=list)
+    """Those that its speed comes from. Empty without timings, when it comes from all its runs."""
 
     @property
     def name(self) -> str:
@@ -62,8 +65,29 @@ class CellFigures:
         return mean_of(map(figure, self.runs))
 
     @cached_property
+    def samples(self) -> dict[Round, Sample]:
+        return samples_of(self.runs, self.records.timings)
+
+    @property
+    def counted(self) -> list[Sample]:
+        return [self.samples[each] for each in self.rounds] or self._of_runs
+
+    @property
+    def _of_runs(self) -> list[Sample]:
+        return [sample for each, sample in self.samples.items() if each.kind == "repeat"]
+
+    @property
     def epoch_times(self) -> list[float]:
-        return [seconds for seconds in map(runs.epoch_seconds, self.runs) if seconds]
+        return [sample.epoch_seconds for sample in self.counted]
+
+    @property
+    def timings_taken(self) -> int:
+        """Retakes among them."""
+        return len(self.records.timings)
+
+    @property
+    def timings_retaken(self) -> int:
+        return self.timings_taken - len({timing.round for timing in self.records.timings})
 
     @property
     def has_speed(self) -> bool:
@@ -79,8 +103,18 @@ class CellFigures:
         return items / self.epoch_seconds if items and self.epoch_seconds else None
 
     @property
+    def projected_train_seconds(self) -> float | None:
+        if self.rounds and self.epoch_seconds and self.status == "timed":
+            return self.epoch_seconds * self.runs[0].planned_epochs
+        return self.mean(runs.projected_train_seconds)
+
+    @property
     def total_times(self) -> list[float]:
-        return [runs.total_seconds(run) for run in self.runs if run.epochs]
+        """A projection is moved by as much as timings moved `epoch_seconds`, and keeps the runs' spread."""
+        correction = 1.0
+        if self.rounds and self.epoch_seconds:
+            correction = self.epoch_seconds / geometric_mean(sample.epoch_seconds for sample in self._of_runs)
+        return [runs.total_seconds(run, correction) for run in self.runs if run.epochs]
 
     @property
     def total_seconds(self) -> float | None:

@@ -12,6 +12,7 @@ from devicebench.records import (
     Probe,
     Results,
     Run,
+    Timings,
 )
 from devicebench.study.layout import RUN_OUTPUTS, RUN_RECORD, log_of
 from devicebench.study.model import Cell, Study
@@ -21,6 +22,7 @@ UNEXPLAINED = "the job ended without a message. It was killed, perhaps for lack 
 
 
 def collect(study: Study) -> Results:
+    timings = {name: _timings(study, name) for name in study.experiments}
     return Results(
         config=study.config,
         notes=study.notes,
@@ -34,8 +36,16 @@ def collect(study: Study) -> Results:
             )
             for name, spec in study.experiments.items()
         },
-        cells=[_cell(study, cell) for cell in study.cells],
+        cells=[_cell(study, cell, timings[cell.experiment]) for cell in study.cells],
+        margin_of_error=study.config.get("margin_of_error"),
+        timing_budget=study.timing.budget_seconds if study.timing else 0,
+        on_cluster=study.on_cluster,
     )
+
+
+def _timings(study: Study, experiment: str) -> Timings:
+    path = study.timings(experiment)
+    return Timings.read(path) if path.exists() else Timings()
 
 
 def _device(study: Study, name: str) -> DeviceResults:
@@ -47,13 +57,14 @@ def _device(study: Study, name: str) -> DeviceResults:
     return found
 
 
-def _cell(study: Study, cell: Cell) -> CellResults:
+def _cell(study: Study, cell: Cell, timings: Timings) -> CellResults:
     dataset = study.experiments[cell.experiment].settings.dataset
     before = {"weights": study.fetched_weights(cell.experiment)}
     if dataset:
         before |= {"fetch": study.fetched(dataset), "prepare": study.prepared(dataset)}
     before["check"] = study.check(cell.experiment)
     found = CellResults(experiment=cell.experiment, device=cell.device, mode=cell.mode, folder=f"runs/{cell.folder}")
+    found.timings, found.timing_failure = timings.cells.get(cell.name, []), timings.failures.get(cell.name)
     for repeat, folder in enumerate(study.runs(cell)):
         try:
             if all((folder / name).exists() for name in RUN_OUTPUTS):

@@ -8,7 +8,7 @@ from devicebench.aggregate import runs
 from devicebench.aggregate.comparison import Comparison
 from devicebench.aggregate.intervals import Estimate
 from devicebench.aggregate.metrics import ACCURACY, LOSS
-from devicebench.aggregate.rows import CellRow, EpochRow, MetricRow, RunRow
+from devicebench.aggregate.rows import CellRow, EpochRow, MetricRow, RunRow, TimingRow
 
 Row = TypeVar("Row", contravariant=True)
 
@@ -56,7 +56,11 @@ SUMMARY: list[Column[CellRow]] = [
     *KEYS,
     Column("status", lambda row: row.cell.status, "`ok`, `timed` (stopped by `time_limit`) or `failed` (in any job)."),
     Column("repeats", lambda row: len(row.cell.records.runs), "The runs that succeeded."),
-    Column("epoch_seconds", lambda row: row.cell.epoch_seconds, "The geometric mean of the runs' median epochs."),
+    Column(
+        "epoch_seconds",
+        lambda row: row.cell.epoch_seconds,
+        "The geometric mean of the runs' median epochs and the timings.",
+    ),
     Column("images_per_second", lambda row: row.if_images(row.cell.items_per_second), FOR_IMAGES),
     Column("train_seconds", lambda row: row.cell.mean(runs.train_seconds), "A run's timed training."),
     Column("setup_seconds", lambda row: row.cell.mean(lambda run: run.setup_seconds), "A run's set-up and warm-up."),
@@ -66,7 +70,7 @@ SUMMARY: list[Column[CellRow]] = [
     Column("note", lambda row: row.comparison.note(row.cell), "Failures, doubts and limits."),
     Column(
         "projected_train_seconds",
-        lambda row: row.cell.mean(runs.projected_train_seconds),
+        lambda row: row.cell.projected_train_seconds,
         "For a `timed` cell, how long the whole training would take.",
     ),
     Column(
@@ -160,6 +164,8 @@ SUMMARY: list[Column[CellRow]] = [
         lambda row: row.cell.inference_items_per_second,
         "Inference at the training batch.",
     ),
+    Column("timings_taken", lambda row: row.cell.timings_taken, "Short timings after the repeats, with retakes."),
+    Column("timings_retaken", lambda row: row.cell.timings_retaken, "Those that replace a disturbed one."),
 ]
 
 RUNS: list[Column[RunRow]] = [
@@ -223,4 +229,16 @@ METRICS: list[Column[MetricRow]] = [
     REPEAT,
     Column("metric", lambda row: row.metric, "`loss`, `accuracy`, or a name that the task gave."),
     Column("value", lambda row: row.scores[row.metric], "Of the saved checkpoint, on the held-out split."),
+]
+
+TIMINGS: list[Column[TimingRow]] = [
+    *KEYS,
+    Column("round", lambda row: row.timing.round, "Counts from 0. A retake follows the timing that it replaces."),
+    Column("epoch_seconds", lambda row: row.timing.epoch_seconds, "What a whole epoch takes at this pace."),
+    Column("counted", lambda row: row.is_counted, "Whether the cell's `epoch_seconds` includes it."),
+    Column("note", lambda row: "; ".join(row.disturbances), "What disturbed it."),
+    Column("seconds", lambda row: row.timing.seconds, "The training that was timed."),
+    Column("share", lambda row: row.timing.share, "How much of an epoch that was."),
+    Column("wall_seconds", lambda row: row.timing.wall_seconds, "What it took of `timing_budget`."),
+    Column("date", lambda row: row.timing.date.isoformat(timespec="seconds"), "In UTC."),
 ]

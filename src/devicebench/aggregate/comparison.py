@@ -1,18 +1,18 @@
 """The cells of one experiment against each other."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property
 from statistics import geometric_mean
 
-from devicebench.aggregate import runs
+from devicebench.aggregate import precision, runs
 from devicebench.aggregate.cell import CellFigures
-from devicebench.aggregate.intervals import Estimate, difference, paired_difference, ratio
+from devicebench.aggregate.intervals import Estimate, difference, paired_difference, paired_ratio, ratio
 from devicebench.aggregate.length import Length
 from devicebench.aggregate.measures import EPOCH_TIME, TOTAL_TIME, Measure
 from devicebench.aggregate.metrics import Metric, measured, metrics_of
 from devicebench.aggregate.notes import FLAG, Note, NoteKind, notes_on, texts
+from devicebench.aggregate.rounds import counted_rounds
 from devicebench.records import ExperimentResults, Results, Run
 
 MARGIN = 1.03
@@ -26,10 +26,12 @@ class Comparison:
     name: str
     experiment: ExperimentResults
     cells: list[CellFigures]
-    preferred: tuple[str, str | None] | None = None
-    """The device, and perhaps the mode, that was asked for as the reference."""
+    results: Results = field(repr=False)
+    """Of the whole study."""
     measure: Measure = EPOCH_TIME
     """What speed-ups, the ranking and the winner are about."""
+    peers: list["Comparison"] = field(default_factory=list, repr=False, compare=False)
+    """All the study's comparisons, this one among them."""
 
     def samples(self, cell: CellFigures) -> list[float]:
         return [] if cell.status == "failed" else self.measure.samples(cell)
@@ -41,7 +43,8 @@ class Comparison:
     @cached_property
     def reference(self) -> CellFigures | None:
         alive = [cell for cell in self.cells if cell.status != "failed"]
-        asked = [c for c in alive if self.preferred in ((c.records.device, None), (c.records.device, c.records.mode))]
+        preferred = self.results.reference
+        asked = [c for c in alive if preferred in ((c.records.device, None), (c.records.device, c.records.mode))]
         return next(iter(asked + alive), None)
 
     @property
@@ -80,7 +83,8 @@ class Comparison:
 
     def ratio(self, slow: CellFigures, fast: CellFigures, comparisons: int = 1) -> Estimate:
         """Of two timed cells."""
-        return ratio(self.samples(slow), self.samples(fast), comparisons)
+        share_rounds = self.measure.by_round and slow.rounds and slow.records.source == fast.records.source
+        return (paired_ratio if share_rounds else ratio)(self.samples(slow), self.samples(fast), comparisons)
 
     def _between(self, slow: CellFigures | None, fast: CellFigures | None) -> Estimate | None:
         if not (slow and fast and self.samples(slow) and self.samples(fast)):
@@ -91,6 +95,11 @@ class Comparison:
 
     def speedup(self, cell: CellFigures) -> Estimate | None:
         return self._between(self.reference, cell)
+
+    @property
+    def unsettled(self) -> str | None:
+        """Where a speed-up is not known to the margin of error: what is known, and which setting would settle it."""
+        return precision.unsettled(self)
 
     def speedup_with_setup(self, cell: CellFigures) -> Estimate | None:
         return replace(self, measure=TOTAL_TIME).speedup(cell)
@@ -137,8 +146,11 @@ class Comparison:
         return sorted(self.timed, key=lambda cell: geometric_mean(self.samples(cell)))
 
     def clearly_faster(self, fast: CellFigures, slow: CellFigures) -> bool:
-        """The fastest is picked after looking, so every pair counts as a comparison."""
-        low = self.ratio(slow, fast, max(1, math.comb(len(self.timed), 2))).low
+        """As in Hsu's comparisons with the best: to name a wrong cell, it must beat the one that is truly fastest.
+
+        So only the comparisons with that one count, however the cell was picked.
+        """
+        low = self.ratio(slow, fast, max(1, len(self.timed) - 1)).low
         return low is not None and low > MARGIN
 
     @cached_property
@@ -179,10 +191,20 @@ class Comparison:
 
 def comparisons(results: Results, measure: Measure = EPOCH_TIME) -> list[Comparison]:
     found = {
-        name: Comparison(name, experiment, [], results.reference, measure)
-        for name, experiment in results.experiments.items()
+        name: Comparison(name, experiment, [], results, measure) for name, experiment in results.experiments.items()
     }
     for cell in results.cells:
         comparison = found[cell.experiment]
         comparison.cells.append(CellFigures(cell, results.devices[cell.device], comparison.experiment))
+    for comparison in found.values():
+        comparison.peers = list(found.values())
+        _share_rounds([cell for cell in comparison.cells if cell.has_speed])
     return list(found.values())
+
+
+def _share_rounds(cells: list[CellFigures]) -> None:
+    for source in {cell.records.source for cell in cells}:
+        together = [cell for cell in cells if cell.records.source == source]
+        rounds = counted_rounds([cell.samples for cell in together])
+        for cell in together:
+            cell.rounds = rounds

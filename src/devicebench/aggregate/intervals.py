@@ -32,18 +32,29 @@ def difference(first: Sequence[float], second: Sequence[float], comparisons: int
     return _around(value, math.sqrt(a + b), freedom, comparisons)
 
 
-def paired_difference(first: Sequence[float], second: Sequence[float], resolution: float) -> Estimate:
-    """For values that share their seeds. No spread counts as less than what one can resolve."""
+def paired_difference(
+    first: Sequence[float], second: Sequence[float], resolution: float, comparisons: int = 1
+) -> Estimate:
+    """For values that share their seeds or rounds. No spread counts as less than what one can resolve."""
     differences = [a - b for a, b in zip(first, second, strict=True)]
     if len(differences) < 2:
         return Estimate(differences[0])
     error = max(stdev(differences), resolution) / math.sqrt(len(differences))
-    return _around(fmean(differences), error, len(differences) - 1, 1)
+    return _around(fmean(differences), error, len(differences) - 1, comparisons)
 
 
 def ratio(above: Sequence[float], below: Sequence[float], comparisons: int = 1) -> Estimate:
     """Of the geometric means, from Welch's interval on the logarithms."""
-    value, low, high = difference([*map(math.log, above)], [*map(math.log, below)], comparisons)
+    return _exponential(difference([*map(math.log, above)], [*map(math.log, below)], comparisons))
+
+
+def paired_ratio(above: Sequence[float], below: Sequence[float], comparisons: int = 1) -> Estimate:
+    """The same ratio, of times that were taken in pairs. What slowed both of a pair does not widen its interval."""
+    return _exponential(paired_difference([*map(math.log, above)], [*map(math.log, below)], 0, comparisons))
+
+
+def _exponential(logarithm: Estimate) -> Estimate:
+    value, low, high = logarithm
     if low is None or high is None:
         return Estimate(math.exp(value))
     return Estimate(math.exp(value), math.exp(low), math.exp(min(high, 700)))

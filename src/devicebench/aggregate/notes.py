@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from devicebench.aggregate import runs
 from devicebench.aggregate.cell import CellFigures
+from devicebench.aggregate.rounds import Round
 from devicebench.devices.kinds import KINDS
+from devicebench.records import Run
 from devicebench.techniques import Change, that_change
 
-WIDE_SPREAD = 0.2
 FLAG = "(!)"
 
 
@@ -49,13 +50,18 @@ def _failures(cell: CellFigures) -> Iterable[str]:
     return by_cause.values()
 
 
+def _is_left_out(cell: CellFigures, run: Run) -> bool:
+    return bool(cell.rounds) and Round("repeat", run.repeat) not in cell.rounds
+
+
 def _doubts(cell: CellFigures) -> Iterator[str]:
     first = cell.runs[0]
     for run in cell.runs:
-        if causes := runs.disturbances(run):
+        if (causes := runs.disturbances(run)) and not _is_left_out(cell, run):
             yield f"repeat {run.repeat} was disturbed: {' and '.join(causes)}"
-    if cell.epoch_times and (spread := max(cell.epoch_times) / min(cell.epoch_times) - 1) > WIDE_SPREAD:
-        yield f"wide spread: its slowest repeat took {spread:.0%} longer than its fastest"
+    timings = [cell.samples[each] for each in cell.rounds if each.kind == "timing"]
+    if disturbed := [timing.disturbances for timing in timings if timing.disturbances]:
+        yield f"{len(disturbed)} of its {len(timings)} timings stayed disturbed: {' and '.join(disturbed[-1])}"
     for group in cell.by_hardware[1:]:
         yield (
             f"different hardware: repeat {', '.join(str(run.repeat) for run in group)} ran on "
@@ -84,8 +90,13 @@ def _caveats(cell: CellFigures) -> Iterator[str]:
 def _details(cell: CellFigures) -> Iterator[str]:
     if not cell.epoch_times:
         yield "evaluation only: no training was timed"
-    elif len(cell.runs) == 1:
+    elif len(cell.epoch_times) == 1:
         yield "one repeat: no interval"
+    for run in cell.runs:
+        if (causes := runs.disturbances(run)) and _is_left_out(cell, run):
+            yield f"repeat {run.repeat} is left out of its speed, as {' and '.join(causes)}"
+    if cell.records.timing_failure:
+        yield cell.records.timing_failure.text
     if resumed := [str(run.repeat) for run in cell.runs if run.resumed_after]:
         yield f"repeat {', '.join(resumed)} was interrupted and resumed"
     model, is_team = cell.runs[0].model, cell.device.count > 1

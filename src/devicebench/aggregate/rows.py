@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from devicebench.aggregate import runs
 from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.comparison import Comparison
-from devicebench.records import Epoch, Run
+from devicebench.records import Epoch, Run, Timing
 
 
 @dataclass
@@ -79,3 +79,16 @@ class EpochRow(RunRow):
 @dataclass
 class MetricRow(RunRow):
     metric: str
+
+
+@dataclass
+class TimingRow(CellRow):
+    timing: Timing
+
+    @property
+    def is_counted(self) -> bool:
+        return any(sample.source is self.timing for sample in self.cell.counted)
+
+    @property
+    def disturbances(self) -> list[str]:
+        return runs.timing_disturbances(self.timing, self.cell.any_run) if self.cell.any_run else []

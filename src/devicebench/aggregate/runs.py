@@ -1,9 +1,10 @@
 """The figures of one run."""
 
+import math
 from itertools import accumulate
 from statistics import median
 
-from devicebench.records import Epoch, Run, Target
+from devicebench.records import Epoch, Noise, Run, Target, Timing
 
 LEAST_OTHER_CORES = 0.2
 BUSY_SHARE = 0.1
@@ -26,6 +27,12 @@ def epoch_items(run: Run) -> float | None:
     """The mean, since epochs may differ in how many items their rows hold."""
     epochs = _counted(run)
     return sum(epoch.items for epoch in epochs) / sum(epoch.share for epoch in epochs) if epochs else None
+
+
+def step_seconds(run: Run) -> float | None:
+    batch_size = run.settings["experiment"]["batch_size"]
+    steps = sum(math.ceil(epoch.rows / batch_size) for epoch in run.epochs)
+    return sum(epoch.seconds for epoch in run.epochs) / steps if steps else None
 
 
 def items_per_second(run: Run) -> float | None:
@@ -51,9 +58,10 @@ def overhead_seconds(run: Run) -> float:
     return run.setup_seconds + tune_seconds(run)
 
 
-def total_seconds(run: Run) -> float:
-    """With set-up and tuning. For a run that was stopped, a projection."""
-    return overhead_seconds(run) + (projected_train_seconds(run) or train_seconds(run) or 0.0)
+def total_seconds(run: Run, correction: float = 1.0) -> float:
+    """With set-up and tuning. For a run that was stopped, a projection, whose training `correction` multiplies."""
+    projected = projected_train_seconds(run)
+    return overhead_seconds(run) + (projected * correction if projected else train_seconds(run) or 0.0)
 
 
 def elapsed_seconds(run: Run) -> list[float]:
@@ -75,8 +83,15 @@ def busy_threads(run: Run) -> int:
 
 
 def disturbances(run: Run) -> list[str]:
-    noises = [epoch.noise for epoch in run.epochs]
-    seconds = train_seconds(run)
+    return _disturbances([epoch.noise for epoch in run.epochs], train_seconds(run), busy_threads(run))
+
+
+def timing_disturbances(timing: Timing, run: Run) -> list[str]:
+    """`run` is one of the same cell."""
+    return _disturbances(timing.noises, timing.seconds, busy_threads(run))
+
+
+def _disturbances(noises: list[Noise], seconds: float | None, threads: int) -> list[str]:
     if not seconds:
         return []
     cores = sum(noise.core_seconds for noise in noises) / seconds
@@ -84,7 +99,7 @@ def disturbances(run: Run) -> list[str]:
     stolen = sum(noise.steal_seconds or 0 for noise in noises)
     throttled = sum(noise.throttled_seconds or 0 for noise in noises)
     # A job that fills every core suffers from any guest; one with cores to spare, from a busy machine.
-    tolerated = max(LEAST_OTHER_CORES, min(BUSY_SHARE * cores, cores - busy_threads(run)))
+    tolerated = max(LEAST_OTHER_CORES, min(BUSY_SHARE * cores, cores - threads))
     found = []
     if others > max(LEAST_SECONDS, tolerated * seconds):
         found.append(f"other processes used {others / seconds:.1f} of its {cores:.0f} cores")

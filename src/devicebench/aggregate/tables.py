@@ -1,4 +1,4 @@
-"""The tidy tables: a row per cell, run, epoch and metric. What was not measured is blank."""
+"""The tidy tables: a row per cell, run, epoch, metric and timing. What was not measured is blank."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from devicebench.aggregate import runs
-from devicebench.aggregate.columns import EPOCHS, KEYS, METRICS, RUNS, SUMMARY, Column, Row
+from devicebench.aggregate.columns import EPOCHS, KEYS, METRICS, RUNS, SUMMARY, TIMINGS, Column, Row
 from devicebench.aggregate.comparison import Comparison
-from devicebench.aggregate.rows import CellRow, EpochRow, MetricRow, RunRow
+from devicebench.aggregate.rows import CellRow, EpochRow, MetricRow, RunRow, TimingRow
 
 Values = dict[str, Any]
 
@@ -42,6 +42,11 @@ def _metric_rows(of: CellRow) -> Iterator[Values]:
             yield _values(METRICS, MetricRow(of.comparison, of.cell, run, metric))
 
 
+def _timing_rows(of: CellRow) -> Iterator[Values]:
+    for timing in of.cell.records.timings:
+        yield _values(TIMINGS, TimingRow(of.comparison, of.cell, timing))
+
+
 class Content(NamedTuple):
     row: str
     """What there is a row for."""
@@ -54,6 +59,7 @@ CONTENTS = [
     Content("run", RUNS, _run_rows),
     Content("epoch of each run", EPOCHS, _epoch_rows),
     Content("metric of each run that finished", METRICS, _metric_rows),
+    Content("short timing", TIMINGS, _timing_rows),
 ]
 """In the order of `layout.TABLES`."""
 

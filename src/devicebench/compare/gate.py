@@ -74,7 +74,7 @@ def _judge(old: list[float], new: list[float], limit: float) -> tuple[bool, str]
     if low > 1 + limit:
         return False, f"{text}: slower by more than {limit * 100:g}%"
     if value > 1 + limit:
-        text += ", over the limit but within noise; more repeats would tell"
+        text += ", over the limit but within noise; more repeats or timings would tell"
     return True, text
 
 

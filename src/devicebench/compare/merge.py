@@ -93,9 +93,10 @@ def merge(sources: Mapping[str, Results]) -> Results:
                     f"{label}/{cell.device}",
                     f"{label}/{cell.folder}",
                 )
+                cell.source = f"{label}/{cell.source}" if cell.source else label
                 for evaluation in cell.evaluations:
                     evaluation.scorer = f"{label}/{evaluation.scorer}"
-                for failure in (*cell.failures, *cell.parity_failures):
+                for failure in filter(None, (*cell.failures, *cell.parity_failures, cell.timing_failure)):
                     failure.log = failure.log and f"{label}/{failure.log}"
                 merged.cells.append(cell)
     for name in merged.experiments:

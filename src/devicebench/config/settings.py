@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
 from devicebench.config import spellings
 from devicebench.config.base import Amount, Count, Name, PositiveAmount, PositiveCount, Seconds, Section
@@ -172,6 +172,12 @@ class Settings(Section):
     """A list, or auto."""
     modes: Modes = ["baseline", "tuned"]
     repeats: PositiveCount = 3
+    margin_of_error: Annotated[float, BeforeValidator(spellings.percentage)] = 0.1
+    """The cells are timed some more until each speed-up is known this well, or timing_budget is spent."""
+    timing_budget: Annotated[float, Field(ge=0), BeforeValidator(spellings.duration)] | None = None
+    """For the whole study. By default 30s, and on a cluster 0, which means no further timings."""
+    currency: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=20)] = "USD"
+    """A label for prices and costs. Nothing is converted."""
     seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(spellings.number)] = 0
     time_limit: Seconds | None = None
     cpu_time_limit: Seconds | None = None

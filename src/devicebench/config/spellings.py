@@ -80,6 +80,18 @@ def share(value: Any) -> Any:
     return round(amount / 100, 12) if text.endswith("%") or amount > 1 else amount
 
 
+def percentage(value: Any) -> Any:
+    """0.1, '10%' and 10 are the same margin, and 1 is 1%."""
+    text = str(number(value)).strip()
+    try:
+        amount = float(text.removesuffix("%"))
+    except ValueError:
+        raise ValueError(f"'{text}' is not a percentage. Write it as 10%.") from None
+    if not 0 < amount < 100:
+        raise ValueError(f"'{text}' is not between 0% and 100%. Write it as 10%.")
+    return round(amount / 100, 12) if text.endswith("%") or amount >= 1 else amount
+
+
 def duration(value: Any) -> Any:
     """Seconds from 90, '90s', '2 min', '1h30m' or '01:30:00'."""
     if not isinstance(number(value), str):

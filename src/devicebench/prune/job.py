@@ -16,6 +16,8 @@ OURS = [
     f"runs/*/*/*/{KEY}",
     f"runs/*/*/*/{KEY}/evaluations/*/{KEY}.*",
     f"checks/*/{KEY}.*",
+    f"timings/*/{KEY}.json",
+    f"timings/done-{KEY}.*",
     f"probes/*/{KEY}.*",
     f"data/*/*-{KEY}.*",
     f"weights/*/*-{KEY}.*",
@@ -63,7 +65,9 @@ def _named_by_latest_run(study: Study) -> set[Path]:
         data = then.settings.dataset
         return data is None or study.datasets[data].key == latest.datasets[data].key
 
-    return _named(latest.model_copy(update={"cells": [*filter(is_unchanged, latest.cells)], "repeats": study.repeats}))
+    cells = [*filter(is_unchanged, latest.cells)]
+    gone = {latest.timings(name) for name in latest.experiments.keys() - {cell.experiment for cell in cells}}
+    return _named(latest.model_copy(update={"cells": cells, "repeats": study.repeats})) - gone
 
 
 def _named(study: Study) -> set[Path]:
@@ -72,6 +76,8 @@ def _named(study: Study) -> set[Path]:
         *map(study.check, study.experiments),
         *map(study.fetched_weights, study.experiments),
         *map(study.pin, study.experiments),
+        *map(study.timings, study.experiments),
+        *([layout.timed(study.timing.key)] if study.timing else []),
         *map(study.probed, study.devices),
         *map(study.fetched, study.datasets),
         *map(study.prepared, study.datasets),

@@ -7,7 +7,7 @@ RUN_RECORD = "run.json"
 WEIGHTS = "model.pt"
 WITNESS = "logits.npy"
 RUN_OUTPUTS = (RUN_RECORD, WEIGHTS, WITNESS)
-TABLES = ("summary.csv", "runs.csv", "epochs.csv", "metrics.csv")
+TABLES = ("summary.csv", "runs.csv", "epochs.csv", "metrics.csv", "timings.csv")
 RESULTS_RECORD = "results.json"
 PAGES = ("report.html", "report.md", "summary.txt")
 SITE = "site-packages"
@@ -73,6 +73,17 @@ class Layout:
 
     def evaluation(self, folder: str, scorer: str, key: str) -> Path:
         return self.cell(folder) / "evaluations" / scorer / f"{key}.json"
+
+    def last_timing(self, folder: str) -> Path:
+        """Where a timing's process leaves its record for the job that started it."""
+        return self.cell(folder) / "timing.json"
+
+    def timings(self, experiment: str, key: str) -> Path:
+        return self.root / "timings" / experiment / f"{key}.json"
+
+    def timed(self, key: str) -> Path:
+        """Says that a study's timings are all taken."""
+        return self.root / "timings" / f"done-{key}.json"
 
     @property
     def report(self) -> Path:

@@ -80,6 +80,18 @@ class Cell(Record):
         return self.mode != "baseline"
 
 
+class TimingSpec(Record):
+    budget_seconds: float
+    keys: dict[str, str]
+    """By experiment, a digest of its cells and of the code that times them. Only timings with this key count."""
+    aims: dict[str, str]
+    """By experiment, a digest of all that decides how many timings it gets."""
+
+    @property
+    def key(self) -> str:
+        return digest(self.aims)
+
+
 class Study(Stored):
     config: dict[str, Any]
     """The study file with its defaults filled in."""
@@ -97,6 +109,8 @@ class Study(Stored):
     experiments: dict[str, ExperimentSpec]
     cells: list[Cell]
     notes: list[str]
+    timing: TimingSpec | None = None
+    """None if no timings are taken."""
 
     @cached_property
     def key(self) -> str:
@@ -167,6 +181,10 @@ class Study(Stored):
 
     def probed(self, device: str) -> Path:
         return self.layout.probe(device, self.devices[device].probe_key)
+
+    def timings(self, experiment: str) -> Path:
+        """No job writes it in a study that takes no timings."""
+        return self.layout.timings(experiment, self.timing.keys[experiment] if self.timing else "none")
 
     def runs(self, cell: Cell) -> list[Path]:
         return [self.layout.run(cell.folder, repeat) for repeat in range(self.repeats)]

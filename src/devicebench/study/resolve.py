@@ -16,7 +16,7 @@ from devicebench.files import absolute, digest, file_digest
 from devicebench.study.code import PIPELINE, stage_digests
 from devicebench.study.devices import Host, identity, resolve_devices
 from devicebench.study.layout import Layout
-from devicebench.study.model import Cell, DatasetSpec, DeviceSpec, ExperimentSpec, ImageSpec, Study
+from devicebench.study.model import Cell, DatasetSpec, DeviceSpec, ExperimentSpec, ImageSpec, Study, TimingSpec
 from devicebench.study.packages import installed_versions, may_download
 from devicebench.study.published import find_published
 from devicebench.study.recipe import files_read, recipe_of, with_absolute_paths
@@ -27,6 +27,7 @@ EXPERIMENT_NOT_COUNTING = {"name", "dataset", "target", "target_accuracy", "devi
 NOT_COUNTING_IN_BASELINE = {"plan", "tune_budget"}
 RECIPE_NOT_CHECKED = {"epochs", "steps", "evaluate_every", "schedule", "grad_clip", "optimizer"}
 DECIDE_DOWNLOADS = ("model", "model_args", "task", "args", "files", "model_source")
+DEFAULT_TIMING_SECONDS = 30.0
 
 
 def cache_folder(configured: str | None = None) -> Path:
@@ -34,6 +35,7 @@ def cache_folder(configured: str | None = None) -> Path:
 
 
 def resolve(settings: Settings, host: Host) -> Study:
+    settings = _with_timing_budget(settings, host)
     cache, code = cache_folder(settings.cache), stage_digests()
     image = _with_packages(_image(settings.container, cache)) if host.in_container else None
     software = image.key if image else host.torch
@@ -100,7 +102,32 @@ def resolve(settings: Settings, host: Host) -> Study:
         experiments=experiments,
         cells=cells,
         notes=notes,
+        timing=_timing(settings, cells, code["time_cell"]),
     )
+
+
+def _with_timing_budget(settings: Settings, host: Host) -> Settings:
+    if settings.timing_budget is None:
+        return settings.model_copy(update={"timing_budget": 0.0 if host.on_cluster else DEFAULT_TIMING_SECONDS})
+    if settings.timing_budget and host.on_cluster:
+        raise UserError(
+            "timing_budget: timings take turns between the devices within seconds, and on a cluster each device has "
+            "an allocation of its own. Remove timing_budget, and raise repeats for narrower intervals."
+        )
+    return settings
+
+
+def _timing(settings: Settings, cells: list[Cell], code: str) -> TimingSpec | None:
+    folders: dict[str, list[str]] = {}
+    for cell in cells:
+        folders.setdefault(cell.experiment, []).append(cell.folder)
+    if not settings.timing_budget or all(len(each) < 2 for each in folders.values()):
+        return None
+    keys = {name: digest(sorted(each), code) for name, each in folders.items()}
+    aim = settings.margin_of_error, settings.timing_budget, settings.repeats
+    # The first cell is the reference.
+    aims = {name: digest(keys[name], each[0], aim) for name, each in folders.items()}
+    return TimingSpec(budget_seconds=settings.timing_budget, keys=keys, aims=aims)
 
 
 def _also_checked(experiment: Experiment) -> object:

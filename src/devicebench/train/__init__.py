@@ -1,1 +1,1 @@
-"""One run: the epoch loop, its clock and its checkpoints."""
+"""One run: its epochs, checkpoints and record."""

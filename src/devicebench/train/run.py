@@ -16,8 +16,8 @@ from devicebench.study.layout import RUN_OUTPUTS, RUN_RECORD, WEIGHTS, WITNESS
 from devicebench.study.model import Cell, Study
 from devicebench.study.packages import installed_versions
 from devicebench.train import journal
-from devicebench.train.loop import run_epoch
 from devicebench.train.phases import measure_phases
+from devicebench.workload.loop import run_epoch
 from devicebench.workload.setup import set_up
 from devicebench.workload.workload import Workload
 

@@ -115,11 +115,26 @@ class Wiring:
         return [run / name for run in self.study.runs(self.cell(wildcards)) for name in RUN_OUTPUTS]
 
     def records(self) -> list[Path]:
+        study = self.study
+        timed = [study.layout.timed(study.timing.key)] if study.timing else []
+        return self._of_cells() + timed + [study.probed(name) for name in study.devices if study.probe]
+
+    def before_timing(self, wildcards: Any) -> list[Path]:
+        """Like `needs`, for all cells at once."""
+        study = self.study
+        if study.layout.timed(wildcards.key).exists():
+            return []
+        weights = [study.fetched_weights(name) for name, spec in study.experiments.items() if spec.published]
+        plans = [study.layout.plan(cell.folder) for cell in study.cells if cell.is_tuned]
+        earlier = [*map(study.prepared, study.datasets), *map(study.check, study.experiments), *weights, *plans]
+        return self.image_manifest() + earlier + self._of_cells()
+
+    def _of_cells(self) -> list[Path]:
         """Checkpoints are among them, so that one that is missing is trained again."""
         study = self.study
         runs = [run / name for cell in study.cells for run in study.runs(cell) for name in RUN_OUTPUTS]
         evaluations = [path for cell in study.cells for path in study.evaluations(cell).values()]
-        return runs + evaluations + [study.probed(name) for name in study.devices if study.probe]
+        return runs + evaluations
 
     def threads(self, wildcard: str) -> Callable[[Any], int]:
         return lambda wildcards: self.study.devices[wildcards[wildcard]].settings.threads or 1

@@ -1,0 +1,77 @@
+"""Does a short timing estimate the same thing as a trained epoch? Whole runs and timings take turns in each cell."""
+
+import argparse
+import contextlib
+import shutil
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import geometric_mean
+
+from devicebench.aggregate.intervals import Estimate, paired_ratio
+from devicebench.aggregate.runs import epoch_seconds
+from devicebench.config.load import load_settings
+from devicebench.records import Run, Timing
+from devicebench.study.code import PIPELINE
+from devicebench.study.layout import RUN_RECORD
+from devicebench.study.model import Cell, Study
+from devicebench.timing.process import run_script
+from harness import freeze
+
+
+def stage(study: Study, name: str, *arguments: str) -> None:
+    """Started as the timing stage starts its own."""
+    log = Path("log")
+    if run_script(PIPELINE / "scripts" / f"{name}.py", [str(study.layout.frozen(study.key)), *arguments], log, 600):
+        raise SystemExit(log.read_text())
+
+
+def whole_run(study: Study, cell: Cell, number: int) -> float:
+    stage(study, "train", cell.name, str(number))
+    folder = study.layout.run(cell.folder, number)
+    seconds = epoch_seconds(Run.read(folder / RUN_RECORD))
+    shutil.rmtree(folder)
+    return seconds
+
+
+def short_timing(study: Study, cell: Cell, number: int) -> float:
+    stage(study, "time_cell", cell.name, str(number))
+    return Timing.read(study.layout.last_timing(cell.folder)).epoch_seconds
+
+
+def text(estimate: Estimate) -> str:
+    return f"{estimate.value:.3f} ({estimate.low:.3f} to {estimate.high:.3f})"
+
+
+def main(seconds: float) -> None:
+    settings = load_settings([PIPELINE / "config" / "config.yaml"])
+    study = freeze(settings.model_dump(mode="json", exclude_unset=True))
+    for name in study.datasets:
+        stage(study, "prepare", name)
+    for name in study.experiments:
+        stage(study, "check", name)
+    for cell in study.cells:
+        if cell.is_tuned:
+            stage(study, "tune", cell.name)
+    times = {whole_run: defaultdict(list), short_timing: defaultdict(list)}
+    number, end = 0, time.monotonic() + seconds
+    while number < 2 or time.monotonic() < end:
+        for cell in study.cells:
+            for take in list(times)[:: -1 if number % 2 else 1]:
+                times[take][cell.name].append(take(study, cell, number))
+        number += 1
+    whole, short = times.values()
+    print(f"A timing over a whole run, in {number} pairs, with 95% intervals:")
+    for name in whole:
+        print(f"{name:40} {geometric_mean(whole[name]):6.3f} s  {text(paired_ratio(short[name], whole[name]))}")
+    above, below = ([value for values in each.values() for value in values] for each in (short, whole))
+    print(f"{'all cells':50} {text(paired_ratio(above, below))}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=90, help="after which no new round is begun")
+    seconds = parser.parse_args().seconds
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        main(seconds)

@@ -1,0 +1,64 @@
+"""One timing: what an epoch of a cell takes, from a few tenths of a second of training in a process of its own."""
+
+from statistics import median
+
+from devicebench.devices.team import die_with_launcher, launch, own_rank
+from devicebench.fast import TrainStep
+from devicebench.fast.randomness import seed_everything
+from devicebench.records import Epoch, Timing
+from devicebench.study.model import Cell, Study
+from devicebench.study.window import LEAST_STEPS, MOST_EPOCHS, SECONDS, WARM_SECONDS
+from devicebench.workload.loop import run_epoch
+from devicebench.workload.setup import set_up
+from devicebench.workload.workload import Workload
+
+
+def time_cell(study: Study, cell: Cell, round_number: int) -> None:
+    device = study.devices[cell.device].settings
+    if own_rank() is not None:
+        die_with_launcher()
+    elif device.parallel == "ddp":
+        launch(device)
+        return
+    # Each round has other batches, so that batches of varying length average out as they do over an epoch.
+    seed = study.seed + study.repeats + round_number
+    work, _, step, _, setup_seconds = set_up(study, cell, seed)
+    assert step, "an experiment that only evaluates is never timed"
+    seed_everything(seed + work.team.rank)
+    with work.task.running("training"):
+        epoch_seconds, parts = _measure(work, step)
+    if work.team.leads:
+        Timing(
+            round=round_number,
+            hardware=work.team.opened.hardware,
+            epoch_seconds=epoch_seconds,
+            seconds=sum(part.seconds for part in parts),
+            share=sum(part.share for part in parts),
+            setup_seconds=setup_seconds,
+            noises=[part.noise for part in parts],
+        ).write(study.layout.last_timing(cell.folder))
+    work.team.leave()
+
+
+def _measure(work: Workload, step: TrainStep) -> tuple[float, list[Epoch]]:
+    """Every pass starts the first epoch anew. Where whole epochs fit, their median counts, as in a run."""
+    run_epoch(work, step, 0, WARM_SECONDS)
+    opening = run_epoch(work, step, 0, seconds_left=0)
+    seconds = max(SECONDS, LEAST_STEPS * opening.seconds)
+    parts = [run_epoch(work, step, 0, seconds)]
+    if not parts[0].complete:
+        return whole_epoch_seconds(opening, parts[0]), parts
+    while len(parts) < MOST_EPOCHS and work.team.broadcast((len(parts) + 1) * parts[0].seconds < seconds):
+        parts.append(run_epoch(work, step, 0))
+    return median(part.seconds / part.share for part in parts), parts
+
+
+def whole_epoch_seconds(opening: Epoch, part: Epoch) -> float:
+    """From an epoch's first step alone, and a longer first part.
+
+    Shuffling, starting the loader and waiting for a GPU's queue happen once an epoch. Both hold them, so their
+    difference is steps alone, and only that is scaled.
+    """
+    if part.share == opening.share:  # Its first step stalled for the whole time.
+        return part.seconds / part.share
+    return part.seconds + (1 - part.share) * (part.seconds - opening.seconds) / (part.share - opening.share)
