@@ -66,7 +66,7 @@ def test_speedups_split_and_include_set_up():
     assert (row.speedup_from_device, row.speedup_from_mode, row.break_even_epochs) == pytest.approx((2, 4, 3))
     assert row.cost_per_run == pytest.approx((26 * 31 * 41) ** (1 / 3)) == pytest.approx(80 / row.speedup_with_setup)
     assert row.seconds_to_target == row.cost_to_target == pytest.approx(21 + 9 * 3.5 / 3)
-    assert table.scaling_efficiency[3] == pytest.approx(0.125) and not row.doubtful
+    assert table.scaling_efficiency[3] == pytest.approx(0.125) and "wide spread" in row.note
 
 
 def test_a_target_that_one_run_missed_is_missed():

@@ -11,6 +11,7 @@ from devicebench.devices.kinds import KINDS
 from devicebench.records import Run
 from devicebench.techniques import Change, that_change
 
+WIDE_SPREAD = 0.2
 FLAG = "(!)"
 
 
@@ -62,6 +63,10 @@ def _doubts(cell: CellFigures) -> Iterator[str]:
     timings = [cell.samples[each] for each in cell.rounds if each.kind == "timing"]
     if disturbed := [timing.disturbances for timing in timings if timing.disturbances]:
         yield f"{len(disturbed)} of its {len(timings)} timings stayed disturbed: {' and '.join(disturbed[-1])}"
+    # Among many short timings some are always far apart, and there the interval says all that is needed.
+    spread = max(cell.epoch_times) / min(cell.epoch_times) - 1 if cell.epoch_times else 0
+    if spread > WIDE_SPREAD and not cell.rounds:
+        yield f"wide spread: its slowest repeat took {spread:.0%} longer than its fastest"
     for group in cell.by_hardware[1:]:
         yield (
             f"different hardware: repeat {', '.join(str(run.repeat) for run in group)} ran on "

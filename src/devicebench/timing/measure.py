@@ -1,5 +1,7 @@
 """One timing: what an epoch of a cell takes, from a few tenths of a second of training in a process of its own."""
 
+import math
+from dataclasses import dataclass
 from statistics import median
 
 from devicebench.devices.team import die_with_launcher, launch, own_rank
@@ -8,6 +10,7 @@ from devicebench.fast.randomness import seed_everything
 from devicebench.records import Epoch, Timing
 from devicebench.study.model import Cell, Study
 from devicebench.study.window import LEAST_STEPS, MOST_EPOCHS, SECONDS, WARM_SECONDS
+from devicebench.techniques import prefetch_workers
 from devicebench.workload.loop import run_epoch
 from devicebench.workload.setup import set_up
 from devicebench.workload.workload import Workload
@@ -26,7 +29,7 @@ def time_cell(study: Study, cell: Cell, round_number: int) -> None:
     assert step, "an experiment that only evaluates is never timed"
     seed_everything(seed + work.team.rank)
     with work.task.running("training"):
-        epoch_seconds, parts = _measure(work, step)
+        epoch_seconds, parts = measure(work, step)
     if work.team.leads:
         Timing(
             round=round_number,
@@ -40,17 +43,44 @@ def time_cell(study: Study, cell: Cell, round_number: int) -> None:
     work.team.leave()
 
 
-def _measure(work: Workload, step: TrainStep) -> tuple[float, list[Epoch]]:
-    """Every pass starts the first epoch anew. Where whole epochs fit, their median counts, as in a run."""
-    run_epoch(work, step, 0, WARM_SECONDS)
-    opening = run_epoch(work, step, 0, seconds_left=0)
-    seconds = max(SECONDS, LEAST_STEPS * opening.seconds)
-    parts = [run_epoch(work, step, 0, seconds)]
-    if not parts[0].complete:
+@dataclass(frozen=True)
+class Beginning(Workload):
+    """Its epochs end early. Ending them by the host's clock would let a GPU queue up far more steps than were meant."""
+
+    first_steps: int
+
+    def steps_of(self, epoch: int) -> range:
+        return super().steps_of(epoch)[: self.first_steps]
+
+
+def measure(work: Workload, step: TrainStep) -> tuple[float, list[Epoch]]:
+    """An epoch's seconds, and the parts that were timed. Where whole epochs fit, their median counts, as in a run."""
+    team, whole = work.team, len(work.steps_of(0))
+
+    def first_step_and(more: int) -> Epoch:
+        return run_epoch(Beginning(work.task, work.check, team, work.order, 1 + more), step, 0)
+
+    # A loader's workers deliver their batches together, so only a multiple of them shows the pace.
+    stride = more = max(1, _workers(work, step))
+    opening, warm = first_step_and(0), first_step_and(more)
+    while team.broadcast(1 + more < whole and warm.seconds < 1.5 * opening.seconds + WARM_SECONDS):
+        more *= 2
+        warm = first_step_and(more)
+    if 1 + more < whole:
+        opening = min(opening, first_step_and(0), key=lambda part: part.seconds)
+        wanted = more * max(SECONDS, LEAST_STEPS * opening.seconds) / abs(warm.seconds - opening.seconds)
+        more = team.broadcast(stride * math.ceil(wanted / stride))
+    parts = [first_step_and(more)]
+    if 1 + more < whole:
         return whole_epoch_seconds(opening, parts[0]), parts
-    while len(parts) < MOST_EPOCHS and work.team.broadcast((len(parts) + 1) * parts[0].seconds < seconds):
+    while len(parts) < MOST_EPOCHS and team.broadcast((len(parts) + 1) * parts[0].seconds < SECONDS):
         parts.append(run_epoch(work, step, 0))
     return median(part.seconds / part.share for part in parts), parts
+
+
+def _workers(work: Workload, step: TrainStep) -> int:
+    workers = work.experiment.workers
+    return prefetch_workers(workers, work.team.opened.hardware.threads) if "prefetch" in step.techniques else workers
 
 
 def whole_epoch_seconds(opening: Epoch, part: Epoch) -> float:
@@ -59,6 +89,6 @@ def whole_epoch_seconds(opening: Epoch, part: Epoch) -> float:
     Shuffling, starting the loader and waiting for a GPU's queue happen once an epoch. Both hold them, so their
     difference is steps alone, and only that is scaled.
     """
-    if part.share == opening.share:  # Its first step stalled for the whole time.
+    if part.seconds <= opening.seconds:  # The first step alone was held up, and says nothing.
         return part.seconds / part.share
     return part.seconds + (1 - part.share) * (part.seconds - opening.seconds) / (part.share - opening.share)
