@@ -38,9 +38,12 @@ def take_timings(study: Study, script: Path) -> None:
         return _take(study, script, cell, round_number, seconds_left + GRACE_SECONDS)
 
     Planner(results, take).spend()
+    # Started by hand, the job may meet cells that have not trained. Their experiments are not finished.
+    waiting = {cell.experiment for cell in results.cells if cell.failures}
     for experiment in {cell.experiment for cell in results.cells}:
-        save(experiment, aims[experiment])
-    Stored().write(study.layout.timed(study.timing.key))
+        save(experiment, None if experiment in waiting else aims[experiment])
+    if not waiting:
+        Stored().write(study.layout.timed(study.timing.key))
 
 
 def _name(cell: CellResults) -> str:

@@ -122,12 +122,11 @@ class Wiring:
     def before_timing(self, wildcards: Any) -> list[Path]:
         """Like `needs`, for all cells at once."""
         study = self.study
-        if study.layout.timed(wildcards.key).exists():
-            return []
         weights = [study.fetched_weights(name) for name, spec in study.experiments.items() if spec.published]
         plans = [study.layout.plan(cell.folder) for cell in study.cells if cell.is_tuned]
         earlier = [*map(study.prepared, study.datasets), *map(study.check, study.experiments), *weights, *plans]
-        return self.image_manifest() + earlier + self._of_cells()
+        finished = study.layout.timed(wildcards.key).exists()
+        return [path for path in self.image_manifest() + earlier + self._of_cells() if not finished or path.exists()]
 
     def _of_cells(self) -> list[Path]:
         """Checkpoints are among them, so that one that is missing is trained again."""
