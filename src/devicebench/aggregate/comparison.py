@@ -83,8 +83,10 @@ class Comparison:
 
     def ratio(self, slow: CellFigures, fast: CellFigures, comparisons: int = 1) -> Estimate:
         """Of two timed cells."""
-        share_rounds = self.measure.by_round and slow.rounds and slow.records.source == fast.records.source
-        return (paired_ratio if share_rounds else ratio)(self.samples(slow), self.samples(fast), comparisons)
+        above, below = self.samples(slow), self.samples(fast)
+        if self.measure.by_round and slow.rounds and slow.records.source == fast.records.source:
+            return paired_ratio(above, below, comparisons, max(precision.FIRST_STAGE, len(slow.runs)))
+        return ratio(above, below, comparisons)
 
     def _between(self, slow: CellFigures | None, fast: CellFigures | None) -> Estimate | None:
         if not (slow and fast and self.samples(slow) and self.samples(fast)):

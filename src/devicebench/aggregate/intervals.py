@@ -32,15 +32,13 @@ def difference(first: Sequence[float], second: Sequence[float], comparisons: int
     return _around(value, math.sqrt(a + b), freedom, comparisons)
 
 
-def paired_difference(
-    first: Sequence[float], second: Sequence[float], resolution: float, comparisons: int = 1
-) -> Estimate:
-    """For values that share their seeds or rounds. No spread counts as less than what one can resolve."""
+def paired_difference(first: Sequence[float], second: Sequence[float], resolution: float) -> Estimate:
+    """For values that share their seeds. No spread counts as less than what one can resolve."""
     differences = [a - b for a, b in zip(first, second, strict=True)]
     if len(differences) < 2:
         return Estimate(differences[0])
     error = max(stdev(differences), resolution) / math.sqrt(len(differences))
-    return _around(fmean(differences), error, len(differences) - 1, comparisons)
+    return _around(fmean(differences), error, len(differences) - 1, 1)
 
 
 def ratio(above: Sequence[float], below: Sequence[float], comparisons: int = 1) -> Estimate:
@@ -48,9 +46,19 @@ def ratio(above: Sequence[float], below: Sequence[float], comparisons: int = 1) 
     return _exponential(difference([*map(math.log, above)], [*map(math.log, below)], comparisons))
 
 
-def paired_ratio(above: Sequence[float], below: Sequence[float], comparisons: int = 1) -> Estimate:
-    """The same ratio, of times that were taken in pairs. What slowed both of a pair does not widen its interval."""
-    return _exponential(paired_difference([*map(math.log, above)], [*map(math.log, below)], 0, comparisons))
+def paired_ratio(
+    above: Sequence[float], below: Sequence[float], comparisons: int = 1, first_stage: float = math.inf
+) -> Estimate:
+    """The same ratio, of times that were taken in pairs. What slowed both of a pair does not widen its interval.
+
+    Where the spread of a `first_stage` of pairs set their count, the interval keeps that stage's degrees of freedom,
+    as Stein's does. That makes up for the studies which stop early because their spread happened to look small.
+    """
+    logs = [math.log(a / b) for a, b in zip(above, below, strict=True)]
+    if len(logs) < 2:
+        return Estimate(above[0] / below[0])
+    freedom = min(len(logs), first_stage) - 1
+    return _exponential(_around(fmean(logs), stdev(logs) / math.sqrt(len(logs)), freedom, comparisons))
 
 
 def _exponential(logarithm: Estimate) -> Estimate:

@@ -82,14 +82,10 @@ def share(value: Any) -> Any:
 
 def percentage(value: Any) -> Any:
     """0.1, '10%' and 10 are the same margin, and 1 is 1%."""
-    text = str(number(value)).strip()
-    try:
-        amount = float(text.removesuffix("%"))
-    except ValueError:
-        raise ValueError(f"'{text}' is not a percentage. Write it as 10%.") from None
-    if not 0 < amount < 100:
-        raise ValueError(f"'{text}' is not between 0% and 100%. Write it as 10%.")
-    return round(amount / 100, 12) if text.endswith("%") or amount >= 1 else amount
+    found = re.fullmatch(r"\s*(\d*\.?\d+)\s*(%?)\s*", str(value))
+    if not found or not 0 < (amount := float(found[1])) < 100:
+        raise ValueError(f"'{value}' is not a percentage between 0 and 100. Write it as 10%.")
+    return round(amount / 100, 12) if found[2] or amount >= 1 else amount
 
 
 def duration(value: Any) -> Any:
