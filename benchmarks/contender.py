@@ -12,7 +12,7 @@ import task_peers
 from devicebench.data.prepared import open_prepared
 from devicebench.devices.runtime import open_device
 from devicebench.study.model import Study
-from devicebench.train.loop import run_epoch
+from devicebench.workload.loop import run_epoch
 from devicebench.workload.setup import import_what_steps_would, set_up
 
 PEERS = {

@@ -260,7 +260,7 @@ def test_mistakes_in_a_task_get_their_cause_and_fix(project, old, new, keys, mes
     ("factor", "message"), [("float('nan')", "first step, before any update"), ("1e30", "became .* at step 2")]
 )
 def test_a_loss_that_is_not_finite_ends_the_run_at_once(project, monkeypatch, factor, message):
-    monkeypatch.setattr(sys.modules[sys.modules[train.__module__].run_epoch.__module__], "LOSS_SECONDS", 0.01)
+    monkeypatch.setattr("devicebench.workload.loop.LOSS_SECONDS", 0.01)
     endless = task(
         project, LINE.replace(".mean()", f".mean() * {factor}"), steps=10**7, evaluate_every=10**7, optimizer="sgd"
     )

@@ -43,7 +43,26 @@ def paired_difference(first: Sequence[float], second: Sequence[float], resolutio
 
 def ratio(above: Sequence[float], below: Sequence[float], comparisons: int = 1) -> Estimate:
     """Of the geometric means, from Welch's interval on the logarithms."""
-    value, low, high = difference([*map(math.log, above)], [*map(math.log, below)], comparisons)
+    return _exponential(difference([*map(math.log, above)], [*map(math.log, below)], comparisons))
+
+
+def paired_ratio(
+    above: Sequence[float], below: Sequence[float], comparisons: int = 1, first_stage: float = math.inf
+) -> Estimate:
+    """The same ratio, of times that were taken in pairs. What slowed both of a pair does not widen its interval.
+
+    Where the spread of a `first_stage` of pairs set their count, the interval keeps that stage's degrees of freedom,
+    as Stein's does. That makes up for the studies which stop early because their spread happened to look small.
+    """
+    logs = [math.log(a / b) for a, b in zip(above, below, strict=True)]
+    if len(logs) < 2:
+        return Estimate(above[0] / below[0])
+    freedom = min(len(logs), first_stage) - 1
+    return _exponential(_around(fmean(logs), stdev(logs) / math.sqrt(len(logs)), freedom, comparisons))
+
+
+def _exponential(logarithm: Estimate) -> Estimate:
+    value, low, high = logarithm
     if low is None or high is None:
         return Estimate(math.exp(value))
     return Estimate(math.exp(value), math.exp(low), math.exp(min(high, 700)))

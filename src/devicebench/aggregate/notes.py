@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from devicebench.aggregate import runs
 from devicebench.aggregate.cell import CellFigures
+from devicebench.aggregate.rounds import Round
 from devicebench.devices.kinds import KINDS
+from devicebench.records import Run
 from devicebench.techniques import Change, that_change
 
 WIDE_SPREAD = 0.2
@@ -49,12 +51,21 @@ def _failures(cell: CellFigures) -> Iterable[str]:
     return by_cause.values()
 
 
+def _is_left_out(cell: CellFigures, run: Run) -> bool:
+    return bool(cell.rounds) and Round("repeat", run.repeat) not in cell.rounds
+
+
 def _doubts(cell: CellFigures) -> Iterator[str]:
     first = cell.runs[0]
     for run in cell.runs:
-        if causes := runs.disturbances(run):
+        if (causes := runs.disturbances(run)) and not _is_left_out(cell, run):
             yield f"repeat {run.repeat} was disturbed: {' and '.join(causes)}"
-    if cell.epoch_times and (spread := max(cell.epoch_times) / min(cell.epoch_times) - 1) > WIDE_SPREAD:
+    timings = [cell.samples[each] for each in cell.rounds if each.kind == "timing"]
+    if disturbed := [timing.disturbances for timing in timings if timing.disturbances]:
+        yield f"{len(disturbed)} of its {len(timings)} timings stayed disturbed: {' and '.join(disturbed[-1])}"
+    # Among many short timings some are always far apart, and there the interval says all that is needed.
+    spread = max(cell.epoch_times) / min(cell.epoch_times) - 1 if cell.epoch_times else 0
+    if spread > WIDE_SPREAD and not cell.rounds:
         yield f"wide spread: its slowest repeat took {spread:.0%} longer than its fastest"
     for group in cell.by_hardware[1:]:
         yield (
@@ -84,8 +95,13 @@ def _caveats(cell: CellFigures) -> Iterator[str]:
 def _details(cell: CellFigures) -> Iterator[str]:
     if not cell.epoch_times:
         yield "evaluation only: no training was timed"
-    elif len(cell.runs) == 1:
+    elif len(cell.epoch_times) == 1:
         yield "one repeat: no interval"
+    for run in cell.runs:
+        if (causes := runs.disturbances(run)) and _is_left_out(cell, run):
+            yield f"repeat {run.repeat} is left out of its speed, as {' and '.join(causes)}"
+    if cell.records.timing_failure:
+        yield cell.records.timing_failure.text
     if resumed := [str(run.repeat) for run in cell.runs if run.resumed_after]:
         yield f"repeat {', '.join(resumed)} was interrupted and resumed"
     model, is_team = cell.runs[0].model, cell.device.count > 1

@@ -116,6 +116,14 @@ def share(value: Any) -> Any:
     return round(amount / 100, 12) if text.endswith("%") or amount > 1 else amount
 
 
+def percentage(value: Any) -> Any:
+    """0.1, '10%' and 10 are the same margin, and 1 is 1%."""
+    found = re.fullmatch(r"\s*(\d*\.?\d+)\s*(%?)\s*", str(value))
+    if not found or not 0 < (amount := float(found[1])) < 100:
+        raise ValueError(f"'{value}' is not a percentage between 0 and 100. Write it as 10%.")
+    return round(amount / 100, 12) if found[2] or amount >= 1 else amount
+
+
 def duration(value: Any) -> Any:
     """Seconds from 90, '90s', '2 min', '1h30m' or '01:30:00', and from Slurm's '1-12:00:00'."""
     if not isinstance(value := number(value), str):
