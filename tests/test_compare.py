@@ -8,7 +8,7 @@ import pytest
 from devicebench.aggregate.write import write_results
 from devicebench.cli import main
 from devicebench.config.load import load_settings
-from devicebench.records import Results
+from devicebench.records import Difference, Results, Target
 from devicebench.study.devices import Host
 from devicebench.study.resolve import resolve
 from invented import around, cell, failed, results, task_cell
@@ -105,6 +105,44 @@ def test_the_gate(store, capsys, quick_pages, after, code, text):
     folders = store("before", results(cell("cpu", "tuned", around(1)))), store("after", results(after))
     assert main(["compare", *folders, "--fail-slower", "5%"]) == code
     assert text in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("after", "code", "text"),
+    [
+        ({"accuracies": [0.895, 0.905, 0.916]}, 0, "accuracy 0.91 -> 0.9053"),
+        ({"accuracies": [0.99, 0.99, 0.99]}, 0, "a loss of -8.0%"),
+        ({"accuracies": [0.01, 0.01, 0.01]}, 1, "worse by more than 1%"),
+        ({"accuracies": [0.88]}, 1, "one repeat"),
+        ({"status": "timed"}, 1, "no accuracy afterwards"),
+    ],
+)
+def test_the_gate_on_quality(store, capsys, quick_pages, after, code, text):
+    folders = [
+        store(name, results(cell("cpu", "tuned", around(1), **keys))) for name, keys in [("a", {}), ("b", after)]
+    ]
+    assert main(["compare", *folders, "--fail-worse", "1%"]) == code
+    assert text in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("loss", "code"), [(1.0, 0), (2.05, 0), (2.2, 1)])
+def test_a_loss_may_grow_by_a_share_of_itself(store, quick_pages, loss, code):
+    folders = []
+    for name, value in [("a", 2.0), ("b", loss)]:
+        found = results(cell("cpu", "tuned", around(1)))
+        found.experiments["net"].target = Target(metric="loss", relation="<=", value=1)
+        for score in found.cells[0].evaluations[0].scores:
+            score.metrics["loss"] = value
+        folders.append(store(name, found))
+    assert main(["compare", *folders, "--fail-worse", "5%"]) == code
+
+
+def test_a_failed_parity_check_fails_the_gate(store, capsys, quick_pages):
+    after = cell("cpu", "tuned", around(1))
+    after.evaluations[0].scores[1].against_trainer = Difference(rows=64, largest=0.5, tolerance=1e-3)
+    folders = store("a", results(cell("cpu", "tuned", around(1)))), store("b", results(after))
+    assert main(["compare", *folders, "--fail-slower", "5%"]) == 1
+    assert "FAIL  net/cpu/tuned: a checkpoint failed the parity check" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,9 @@ def main(arguments: list[str] | None = None) -> int:
             return doctor()
         from devicebench.compare.command import compare
 
-        return compare(parsed.folders, parsed.output, parsed.reference, parsed.price, parsed.fail_slower)
+        return compare(
+            parsed.folders, parsed.output, parsed.reference, parsed.price, parsed.fail_slower, parsed.fail_worse
+        )
     except (UserError, OSError) as error:
         print(error_text(explain(error)), file=sys.stderr)
         return 2
@@ -45,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     merger.add_argument("--reference", metavar="FOLDER/DEVICE[/MODE]", help="default: the first cell")
     merger.add_argument("--price", action="append", default=[], metavar="FOLDER/DEVICE=PER_HOUR")
     merger.add_argument("--fail-slower", metavar="PERCENT", help="exit with 1 if the second folder is slower by more")
+    merger.add_argument("--fail-worse", metavar="PERCENT", help="exit with 1 if its models score worse by more")
     return parser
 
 

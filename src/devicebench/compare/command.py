@@ -4,17 +4,20 @@ import re
 from pathlib import Path
 
 from devicebench.aggregate.write import write_results
-from devicebench.compare.gate import gate
+from devicebench.compare.gate import Limits, gate
 from devicebench.compare.merge import find_results, load_labelled, merge, set_price, set_reference
 from devicebench.errors import UserError
 from devicebench.report.write import report
 from devicebench.study.layout import Layout, conclusion
 
 
-def compare(folders: list[Path], output: Path, reference: str | None, prices: list[str], limit: str | None) -> int:
-    if limit is not None and len(folders) != 2:
-        raise UserError("--fail-slower compares two folders. Give exactly BEFORE and AFTER.")
-    share = None if limit is None else _share(limit)
+def compare(
+    folders: list[Path], output: Path, reference: str | None, prices: list[str], slower: str | None, worse: str | None
+) -> int:
+    limits = Limits(_share("--fail-slower", slower), _share("--fail-worse", worse))
+    is_gate = limits != Limits(None, None)
+    if is_gate and len(folders) != 2:
+        raise UserError("--fail-slower and --fail-worse compare two folders. Give exactly BEFORE and AFTER.")
     sources, target = load_labelled(folders), Layout(output).report
     if any(target.glob(".study-*")) or target.resolve() in [find_results(f).parent.resolve() for f in folders]:
         raise UserError(f"--output: {target} holds a study's own report. Choose another folder.")
@@ -26,16 +29,18 @@ def compare(folders: list[Path], output: Path, reference: str | None, prices: li
     write_results(merged, target)
     report(target)
     print(conclusion(target))
-    if share is None:
+    if not is_gate:
         return 0
     before, after = sources.values()
-    verdict = gate(before, after, share)
+    verdict = gate(before, after, limits)
     print("", *verdict.lines, "", "The gate passed." if verdict.passed else "The gate failed.", sep="\n")
     return 0 if verdict.passed else 1
 
 
-def _share(typed: str) -> float:
+def _share(option: str, typed: str | None) -> float | None:
+    if typed is None:
+        return None
     # Without the sign, 0.5 could be half a percent or fifty.
     if not re.fullmatch(r"\d+(\.\d+)? ?%", typed):
-        raise UserError(f"--fail-slower: write '{typed}' as a percentage, such as 5%.")
+        raise UserError(f"{option}: write '{typed}' as a percentage, such as 5%.")
     return float(typed[:-1]) / 100

@@ -32,7 +32,7 @@ def _time_row(comparison: Comparison, cell: CellFigures) -> list[str]:
         comparison.label(cell),
         duration(cell.epoch_seconds),
         number(cell.items_per_second),
-        projected(duration(cell.mean(runs.projected_train_seconds) or cell.mean(runs.train_seconds)), cell),
+        projected(duration(cell.projected_train_seconds or cell.mean(runs.train_seconds)), cell),
         duration(cell.mean(lambda run: run.setup_seconds)),
         duration(cell.mean(runs.tune_seconds) or None),
     ]
