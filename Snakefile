@@ -10,10 +10,11 @@ if Path(workflow.basedir, "src", "devicebench").is_dir():
     sys.path.insert(0, str(Path(workflow.basedir, "src")))
 
 from devicebench.study import layout
-from devicebench.workflow import session
+from devicebench.workflow.session import Session
 from devicebench.workflow.wiring import CELL, FIRST, Wiring
 
-study = session.load_study(workflow, config)
+session = Session(workflow, config)
+study = session.study
 paths = study.layout
 wiring = Wiring(study)
 
@@ -43,15 +44,15 @@ include: "workflow/rules/prune.smk"
 
 
 onstart:
-    session.start(study, workflow)
+    session.start()
 
 
 onsuccess:
-    session.finish(study, workflow, failed=False)
+    session.finish(failed=False)
 
 
 onerror:
-    session.finish(study, workflow, failed=True)
+    session.finish(failed=True)
 
 
 rule all:

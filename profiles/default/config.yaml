@@ -13,5 +13,7 @@ rerun-incomplete: true
 rerun-triggers: [mtime]
 # The default solver starts a process for each decision, and would do so beside timed jobs.
 scheduler: greedy
+# Or each rule with `run` would start a second Snakemake, with messages of its own.
+force-use-threads: true
 # The reason is always a missing file, and listing those buries the jobs' own progress.
 quiet: [reason, host]

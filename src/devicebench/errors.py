@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 IN_IMAGE = "DEVICEBENCH_IN_IMAGE"
 """The variable by which a job knows that it runs in container mode."""
+UNEXPLAINED = "the job ended without a message. It was killed, perhaps for lack of memory or time."
 DOWNLOADERS = ("huggingface_hub/file_download.py", "huggingface_hub/_snapshot_download.py", "torch/hub.py")
 PACKAGE_OF_MODULE = {
     "PIL": "pillow",

@@ -41,7 +41,8 @@ def stage(description: str | None, *arguments: str) -> Iterator[tuple[Study, arg
         print(error_text(explain(error)), file=sys.stderr, flush=True)
         sys.exit(1)
     finally:
-        gc.freeze()
+        if not gc.get_freeze_count():  # In a fork the server has done so.
+            gc.freeze()
 
 
 def explain(error: Exception) -> str:
@@ -50,7 +51,7 @@ def explain(error: Exception) -> str:
         return str(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"no room to write {error.filename or 'a file'}: {error.strerror}. Free some space and run again."
-    if isinstance(error, PermissionError):
+    if isinstance(error, PermissionError) or (isinstance(error, OSError) and error.errno == errno.EROFS):
         return f"no permission for {error.filename}. Change its permissions, or choose another folder."
     if is_out_of_memory(error):
         return f"out of memory ({brief(error)}). Set micro_batches, or lower batch_size."

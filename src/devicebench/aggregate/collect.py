@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from devicebench.errors import UserError, error_in
+from devicebench.errors import UNEXPLAINED, UserError, error_in
 from devicebench.records import (
     CellResults,
     DeviceResults,
@@ -16,8 +16,6 @@ from devicebench.records import (
 from devicebench.study.layout import RUN_OUTPUTS, RUN_RECORD, log_of
 from devicebench.study.model import Cell, Study
 from devicebench.study.recipe import recipe_with_revisions
-
-UNEXPLAINED = "the job ended without a message. It was killed, perhaps for lack of memory or time."
 
 
 def collect(study: Study) -> Results:

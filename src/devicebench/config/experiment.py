@@ -219,4 +219,4 @@ def _default_name(keys: dict[str, Any]) -> str:
     return "-".join(filter(None, parts))
 
 
-Experiments = Annotated[list[Experiment], Field(min_length=1), BeforeValidator(listed)]
+Experiments = Annotated[list[Experiment], BeforeValidator(listed)]

@@ -31,6 +31,10 @@ class Layout:
         """The study that last set out to make a report."""
         return self.root / "frozen" / "latest.json"
 
+    @property
+    def lock(self) -> Path:
+        return self.root / "frozen" / ".lock"
+
     def code(self, key: str) -> Path:
         return self.root / "frozen" / f"code-{key}"
 

@@ -34,6 +34,8 @@ def cache_folder(configured: str | None = None) -> Path:
 
 
 def resolve(settings: Settings, host: Host) -> Study:
+    if not settings.experiments and not settings.probe:
+        raise UserError("experiments: with none, only the probe runs, and probe is false. Add one, or remove probe.")
     cache, code = cache_folder(settings.cache), stage_digests()
     image = _with_packages(_image(settings.container, cache)) if host.in_container else None
     software = image.key if image else host.torch
@@ -84,7 +86,7 @@ def resolve(settings: Settings, host: Host) -> Study:
             cells += _cells(spec, settings, devices, (basis, code["tune"], code["train"]), code["evaluate"])
         except UserError as error:
             raise UserError(f"experiments[{position}] ({typed.name}): {error}") from None
-    used = {name for cell in cells for name in cell.evaluations}
+    used = {name for cell in cells for name in cell.evaluations} if cells else set(devices)
     return Study(
         config=_shareable(settings),
         results=results,

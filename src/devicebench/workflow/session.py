@@ -1,18 +1,22 @@
-"""One start of Snakemake: loading the study, freezing it, and the first and last words."""
+"""One start of Snakemake: loading the study, freezing it, starting the servers, and the last words."""
 
-import argparse
+import atexit
+import errno
 import gc
-import inspect
 import os
 import shlex
 import sys
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from devicebench import apptainer
 from devicebench.config.load import load_settings
 from devicebench.errors import UserError, error_text
+from devicebench.launcher import client, servers
 from devicebench.stage import explain
 from devicebench.study.code import CHECKOUT, PIPELINE, copy_code
 from devicebench.study.devices import Host
@@ -20,35 +24,120 @@ from devicebench.study.layout import PAGES, RESULTS_RECORD, TABLES, conclusion
 from devicebench.study.model import Study
 from devicebench.study.published import FetchedWeights
 from devicebench.study.resolve import resolve
-from devicebench.workflow import container
+from devicebench.workflow import container, environment, internals
 from devicebench.workflow.cluster import MACHINE
+from devicebench.workflow.internals import Job
+from devicebench.workflow.plan import plan
+from devicebench.workflow.terminal import Terminal
 
 QUICK_STUDY = PIPELINE / "config" / "config.yaml"
+TORCH_RULES = {"check", "tune", "train", "evaluate", "probe", "timing"}
 
 
-def load_study(workflow: Any, config: dict[str, Any]) -> Study:
-    """Resolve the study or, in a job that Snakemake spawned, read the frozen one."""
-    # The graph of jobs is a mass of long-lived objects, which the collector would scan again and again.
-    gc.freeze()
-    gc.set_threshold(100_000)
-    try:
-        study = _resolve(workflow) if workflow.is_main_process else Study.model_validate(config)
-        if study.image:
-            container.set_environment(study)
-    except (UserError, OSError) as error:
-        print(error_text(explain(error)), file=sys.stderr, flush=True)
-        # Snakemake puts a traceback around every exception, SystemExit included. Nothing is open yet.
-        os._exit(1)
-    # Snakemake's own, whenever it spawns a `run` job.
-    warnings.filterwarnings("ignore", "coroutine 'InputFiles", RuntimeWarning)
-    workflow.register_resource("machine", MACHINE)
-    return study
+class Session:
+    def __init__(self, workflow: Any, config: dict[str, Any]) -> None:
+        """Resolve the study or, in a job that Snakemake spawned, read the frozen one."""
+        # The graph of jobs is a mass of long-lived objects, which the collector would scan again and again.
+        gc.freeze()
+        gc.set_threshold(100_000)
+        self._workflow = workflow
+        self._terminal: Terminal | None = None
+        self._held = ExitStack()
+        atexit.register(self._held.close)
+        try:
+            self.study = _resolve(workflow) if workflow.is_main_process else Study.model_validate(config)
+            if self.study.image:
+                container.set_environment(self.study)
+            if workflow.is_main_process and (stream := internals.replaceable_stream(workflow)):
+                self._terminal = Terminal(stream)
+        except (UserError, OSError) as error:
+            print(error_text(explain(error)), file=sys.stderr, flush=True)
+            # Snakemake puts a traceback around every exception, SystemExit included. Nothing is open yet.
+            os._exit(1)
+        # Snakemake's own, whenever it spawns a `run` job.
+        warnings.filterwarnings("ignore", "coroutine 'InputFiles", RuntimeWarning)
+        workflow.register_resource("machine", MACHINE)
+
+    def start(self) -> None:
+        """Freeze the study and our code, say what is about to happen, and get ready for it."""
+        study, jobs = self.study, internals.jobs_to_run(self._workflow)
+        if self._terminal:
+            self._terminal.take_over()
+        try:
+            if self._workflow.touch:
+                _refuse_touching_what_is_missing(jobs)
+                return
+            self._claim_results(jobs)
+            _freeze(study, makes_report=any(job.rule == "aggregate" for job in jobs))
+            if text := plan(study, jobs):
+                print(f"\n{text}\n", flush=True)
+            if self._terminal:
+                self._terminal.follow(study, jobs)
+                internals.keep_jobs_output_in_their_logs()
+            if not study.on_cluster:
+                internals.stop_polling(self._workflow)
+            self._start_servers(jobs)
+        except (UserError, OSError) as error:
+            sys.exit(error_text(explain(error)))
+        except KeyboardInterrupt:
+            sys.exit(error_text("interrupted. Run the same command to go on."))
+
+    def _claim_results(self, jobs: list[Job]) -> None:
+        """Snakemake's own lock lies in the working directory, which two studies need not share."""
+        for folder in sorted({output.parent for job in jobs for output in job.outputs}):
+            nearest = next(path for path in (folder, *folder.parents) if path.exists())
+            if not nearest.is_dir():
+                raise UserError(f"results: {nearest} is a file, where a folder is needed. Move it, or choose another.")
+            if not os.access(nearest, os.W_OK):
+                raise PermissionError(errno.EACCES, "not writable", str(nearest))
+        self.study.layout.lock.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self._held.enter_context(FileLock(self.study.layout.lock, timeout=0))
+        except Timeout:
+            raise UserError(
+                f"another study is running in {self.study.results.absolute()}. Wait for it to end, or give this one "
+                "its own folder with --config results=FOLDER."
+            ) from None
+
+    def _start_servers(self, jobs: list[Job]) -> None:
+        """They have all finished importing before the first job starts, and so disturb none."""
+        study, counts = self.study, set()
+        if not study.on_cluster and not study.image:
+            counts = {job.threads for job in jobs if job.rule in TORCH_RULES}
+        variables = os.environ | environment.job_variables(study, in_image=False, online=False)
+        started = self._held.enter_context(servers.running(counts, variables))
+        os.environ[client.SERVERS] = str(started.folder)
+        for reason in set(started.declined.values()):
+            internals.logger.info(f"Jobs start afresh, without a fork server: {reason}")
+
+    def finish(self, failed: bool) -> None:
+        """Print the comparison. After a failure, first write a report of what there is."""
+        study = self.study
+        if self._terminal:
+            self._terminal.stop()
+        if self._workflow.touch or not any(job.rule.name == "report" for job in self._workflow.dag.jobs):
+            return
+        try:
+            if failed:
+                # Only now, since pandas and seaborn would double the time of a dry run.
+                from devicebench.aggregate.write import aggregate
+                from devicebench.report.write import report
+
+                aggregate(study)
+                report(study.layout.report)
+            print(f"\n{conclusion(study.layout.report)}", flush=True)
+        except (UserError, OSError) as error:
+            print(error_text(explain(error)), file=sys.stderr)
+        if failed:
+            print("Not everything succeeded. The same command retries only what failed.\n", flush=True)
+        elif self._workflow.configfiles in ([], [QUICK_STUDY]):
+            print(f"For the full study: {_full_study_command(study)}\n", flush=True)
 
 
 def _resolve(workflow: Any) -> Study:
     given = workflow.config_settings
     settings = load_settings(given.configfiles or [QUICK_STUDY], given.config)
-    arguments = _arguments()
+    arguments = internals.arguments()
     on_cluster = arguments.executor not in ("local", "dryrun", "touch")
     in_container = any(method.name == "APPTAINER" for method in workflow.deployment_settings.deployment_method)
     study = resolve(settings, Host.here(max(workflow.cores, arguments.jobs or 1), on_cluster, in_container))
@@ -58,14 +147,6 @@ def _resolve(workflow: Any) -> Study:
     # Spawned jobs are handed these two, and would read the live study file again.
     given.configfiles, given.config_args = [study.layout.frozen(study.key).absolute()], []
     return study
-
-
-def _arguments() -> argparse.Namespace:
-    """Snakemake's parsed command line and profiles. It tells a Snakefile its executor no other way."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "args_to_api":
-        frame = frame.f_back
-    return frame.f_locals["args"] if frame else argparse.Namespace(executor="local", jobs=None)
 
 
 def _forget_lost_cache_entries(study: Study) -> None:
@@ -86,52 +167,26 @@ def _forget_lost_cache_entries(study: Study) -> None:
             manifest.unlink(missing_ok=True)
 
 
-def start(study: Study, workflow: Any) -> None:
-    """Freeze the study and our code, and say what is about to happen."""
-    try:
-        copy_code(study.layout.code(study.code))
-        study.write(study.layout.frozen(study.key))
-        if study.image:
-            container.link_image(study)
-    except OSError as error:
-        sys.exit(error_text(explain(error)))
-    jobs = [job.rule.name for job in workflow.dag.needrun_jobs()]
-    if "aggregate" not in jobs:
-        return
-    study.write(study.layout.latest)
-    # From here on the old report is out of date, and must not outlive an interruption.
-    folder = study.layout.report
-    for stale in [*folder.glob(".study-*"), *(folder / name for name in (*PAGES, *TABLES, RESULTS_RECORD))]:
-        stale.unlink(missing_ok=True)
-    total = len(study.cells) * study.repeats
-    print(
-        f"\nThis study has {total} run{'s' * (total != 1)}, {study.repeats} of each cell, on "
-        f"{', '.join(study.devices)}. To be made now: {jobs.count('train')}.",
-        *study.notes,
-        sep="\n",
-        flush=True,
-    )
+def _refuse_touching_what_is_missing(jobs: list[Job]) -> None:
+    if missing := [job for job in jobs if not all(output.exists() for output in job.outputs)]:
+        raise UserError(
+            f"--touch cannot stand in for jobs that have not run with these settings, and there are {len(missing)}. "
+            "Nothing was changed. Run without --touch, or undo the change to the study; -n lists the jobs."
+        )
 
 
-def finish(study: Study, workflow: Any, failed: bool) -> None:
-    """Print the comparison. After a failure, first write a report of what there is."""
-    if not any(job.rule.name == "report" for job in workflow.dag.jobs):
-        return
-    try:
-        if failed:
-            # Only now, since pandas and seaborn would double the time of a dry run.
-            from devicebench.aggregate.write import aggregate
-            from devicebench.report.write import report
-
-            aggregate(study)
-            report(study.layout.report)
-        print(f"\n{conclusion(study.layout.report)}", flush=True)
-    except (UserError, OSError) as error:
-        print(error_text(explain(error)), file=sys.stderr)
-    if failed:
-        print("Not everything succeeded. The same command retries only what failed.\n", flush=True)
-    elif workflow.configfiles in ([], [QUICK_STUDY]):
-        print(f"For the full study: {_full_study_command(study)}\n", flush=True)
+def _freeze(study: Study, makes_report: bool) -> None:
+    copy_code(study.layout.code(study.code))
+    study.write(study.layout.frozen(study.key))
+    environment.link_results(study)
+    if study.image:
+        container.link_image(study)
+    if makes_report:
+        study.write(study.layout.latest)
+        # From here on the old report is out of date, and must not outlive an interruption.
+        folder = study.layout.report
+        for stale in [*folder.glob(".study-*"), *(folder / name for name in (*PAGES, *TABLES, RESULTS_RECORD))]:
+            stale.unlink(missing_ok=True)
 
 
 def _full_study_command(study: Study) -> str:

@@ -1,18 +1,16 @@
 """The functions that rules call: each job's command, inputs and resources."""
 
-import os
-import re
 import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from devicebench.apptainer import CERTIFICATE_VARIABLES, host_certificates
-from devicebench.errors import IN_IMAGE
-from devicebench.study.layout import RUN_OUTPUTS, SITE
+from devicebench.launcher.servers import client_command
+from devicebench.study.layout import RUN_OUTPUTS
 from devicebench.study.model import Cell, Study
 from devicebench.workflow import cluster, container
+from devicebench.workflow.environment import job_variables
 
 CELL = "{experiment}/{device}/{mode}/{fingerprint}"
 FIRST = 10**6
@@ -27,38 +25,14 @@ class Wiring:
     def script(self, name: str, *arguments: str, on_host: bool = False, online: bool = False) -> Callable[..., str]:
         """The command that runs a stage. `arguments` may name wildcards."""
         code = self.study.layout.code(self.study.code).absolute()
-        variables = [
-            # Keep scripts/ off the import path, where it would shadow a user's train.py.
-            "PYTHONSAFEPATH=1",
-            "PYTHONUNBUFFERED=1",
-            # A vocabulary made from a set must come out the same in every job.
-            "PYTHONHASHSEED=0",
-            *(f"{variable}={folder}" for variable, folder in self.study.weights_caches().items()),
-        ]
-        if not online:
-            variables.append("HF_HUB_OFFLINE=1")
-        elif self.study.image and host_certificates():
-            variables += [f"{name}={container.CERTIFICATES.absolute()}" for name in CERTIFICATE_VARIABLES]
-        # torch.compile hands this path to the compiler unquoted. Where that would break, it keeps its own folder.
-        if not re.search(r"""[\s'"\\]""", str(self.study.cache)):
-            variables.append(f"TORCHINDUCTOR_CACHE_DIR={self.study.cache / 'compiler'}")
-        if self.study.image and not on_host:
-            path = str(code)
-            if self.study.image.settings.packages:
-                path += f"{os.pathsep}{self.study.layout.packages(self.study.image.key).absolute() / SITE}"
-            start = [
-                "env",
-                "-u",
-                "PYTHONHOME",
-                "PYTHONNOUSERSITE=1",
-                f"PYTHONPATH={path}",
-                f"{IN_IMAGE}=1",
-                *variables,
-                "python",
-            ]
+        in_image = bool(self.study.image) and not on_host
+        variables = [f"{key}={value}" for key, value in job_variables(self.study, in_image, online).items()]
+        if in_image:
+            start = ["env", "-u", "PYTHONHOME", *variables, "python"]
+        elif on_host or online:
+            start = ["env", *variables, sys.executable]
         else:
-            path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
-            start = ["env", f"PYTHONPATH={path}", *variables, sys.executable]
+            start = ["env", *variables, *client_command(code / "devicebench" / "launcher" / "client.py")]
         start += [str(code / "scripts" / f"{name}.py"), str(self.study.layout.frozen(self.study.key))]
 
         # Snakemake does not track a param that takes `resources`. This one changes with any

@@ -1,0 +1,5 @@
+"""Starting jobs as forks of a process that has imported torch and computed nothing. Never imports torch itself."""
+
+from devicebench.launcher.servers import serving
+
+__all__ = ["serving"]
