@@ -1,6 +1,8 @@
 """Small data, and studies run either through Snakemake or, much faster, in this process."""
 
+import atexit
 import contextlib
+import functools
 import json
 import os
 import re
@@ -13,15 +15,18 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import torch
 from PIL import Image
 
 from devicebench.aggregate.write import aggregate
 from devicebench.check.job import check_experiment
 from devicebench.config.load import load_settings
+from devicebench.devices.hardware import usable_cores
 from devicebench.devices.runtime import open_device
 from devicebench.devices.team import Team
 from devicebench.evaluate.score import evaluate
+from devicebench.launcher import client, servers
 from devicebench.prepare.job import prepare_dataset
 from devicebench.records import Run
 from devicebench.study.devices import Host
@@ -31,6 +36,9 @@ from devicebench.tune.choose import tune
 from devicebench.workload.workload import Workload
 
 ROOT = Path(__file__).parents[1]
+RUN_NO_JOB = {"-n", "--unlock", "--summary", "--touch"}
+"""With these flags Snakemake's time goes into its imports, so it is forked from a server that has made them."""
+SNAKEMAKE_MODULES = ("snakemake.cli", "snakemake.report.html_reporter", "smart_open", "pydantic.main", "ruamel.yaml")
 
 TUTORIAL_MODEL = """
 import torch.nn as nn
@@ -85,13 +93,40 @@ def wait_for(condition, seconds=120):
     return found
 
 
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def same_weights(first, second):
     a, b = (torch.load(Path(folder) / "model.pt", weights_only=True) for folder in (first, second))
     return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
 
 
 def planned_jobs(output):
-    return sorted(set(re.findall(r"^Job \d+: (.+)$", output, re.MULTILINE)) - {"Done"})
+    """Those of a dry run, or those that a real run has started."""
+    found = re.findall(r"^Job \d+: (.+)$|^(.+)  \[\d+ of \d+ jobs done.*\]$", output, re.MULTILINE)
+    return sorted({(planned or started).partition(": ")[0] for planned, started in found} - {"Done"})
+
+
+@functools.cache
+def server_for(modules):
+    """The environment that leads to a server with these modules. It lasts until the tests end."""
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    started = stack.enter_context(servers.running([usable_cores()], os.environ, modules))
+    return servers.with_threads({client.SERVERS: str(started.folder)}, usable_cores())
+
+
+def job_of(process):
+    """The process that does a stage's work: the fork that has joined its client's group, if there is one."""
+    for other in psutil.process_iter():
+        with contextlib.suppress(ProcessLookupError):
+            if other.pid != process.pid and os.getpgid(other.pid) == process.pid:
+                return other
+    return psutil.Process(process.pid)
 
 
 class Project:
@@ -138,24 +173,29 @@ class Project:
         return Workload.of(study, next(iter(study.experiments)), Team(open_device(study.devices[device].settings)))
 
     def stage(self, study, name, *arguments):
-        """Start a stage by hand, as its own process."""
+        """Start a stage as its own process."""
         study.write(study.layout.frozen(study.key))
-        command = [sys.executable, "-P", ROOT / "scripts" / f"{name}.py", study.layout.frozen(study.key), *arguments]
-        return self._start(command)
+        command = [ROOT / "scripts" / f"{name}.py", study.layout.frozen(study.key), *arguments]
+        return self._start([*servers.client_command(), *command], server_for(servers.PRELOADED))
 
     def start(self, *arguments, env=None, cores=4):
-        command = [sys.executable, "-m", "snakemake", "-s", self.root / "Snakefile", "--configfile", "study.yaml"]
-        return self._start([*command, "--cores", cores, *arguments], env)
+        program = [sys.executable, "-m", "snakemake"]
+        if RUN_NO_JOB.intersection(arguments):
+            program = [*servers.client_command(), ROOT / "tests" / "forked_snakemake.py"]
+            env = server_for(SNAKEMAKE_MODULES) | (env or {})
+        study = ["-s", self.root / "Snakefile", "--configfile", "study.yaml"]
+        return self._start([*program, *study, "--cores", cores, *arguments], env)
 
     def _start(self, command, env=None):
         return subprocess.Popen(
             [*map(str, command)],
             cwd=self.folder,
             env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            start_new_session=True,
+            process_group=0,
             # A shell that starts pytest in the background has it ignore Ctrl-C.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )

@@ -10,14 +10,27 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 
 from devicebench.cli import main
 from devicebench.config.load import load_settings
+from devicebench.records import Results
 from devicebench.study.devices import Host
 from devicebench.workflow.cluster import request
-from support import ROOT, TUTORIAL_MODEL, finish, planned_jobs, same_weights, tiny, wait_for, write_folders
+from support import (
+    ROOT,
+    TUTORIAL_MODEL,
+    Project,
+    finish,
+    is_alive,
+    planned_jobs,
+    same_weights,
+    tiny,
+    wait_for,
+    write_folders,
+)
 
 COLUMNS = "experiment device mode status repeats epoch_seconds images_per_second train_seconds setup_seconds "
 COLUMNS += "test_accuracy reference speedup speedup_low speedup_high note"
@@ -32,7 +45,12 @@ def test_the_worked_example_of_the_manual(project):
     write_folders(project.folder / "my photos", 150, side=40)
 
     output = project.snakemake("--config", "repeats=2", "devices=cpu")
-    assert "This study has 4 runs" in output and "epoch 5/5" in output and "results/report/report.html" in output
+    assert "This study has 4 runs" in output and "results/report/report.html" in output
+    assert re.search(r"cpu, \d+ threads?, ", output) and output.index("in 3 classes") < output.index("Training")
+    assert "Building DAG" not in output and "jobid" not in output and "\x1b" not in output
+    (log,) = project.folder.glob(".snakemake/log/*")
+    assert "Building DAG" in log.read_text() and log.read_text().count("Rule: train") == 4
+    assert all("epoch 5/5" in path.read_text() for path in project.folder.glob("results/runs/**/run.log"))
     assert re.findall(r"Training .*repeat (\d)", output) == ["0", "0", "1", "1"]
     summary = project.table()
     assert list(summary.columns[:15]) == COLUMNS.split()
@@ -73,6 +91,7 @@ def test_failed_cells_do_not_stop_the_others_and_only_they_are_retried(project):
     for note, cause in zip(summary.note[1:], ["needs cuda:99", "out of memory", "no mirror delivered"], strict=True):
         assert cause in note and cause in (project.folder / "results/report/report.html").read_text()
         assert (project.folder / "results" / re.search(r"\(log: (.*?)\)", note)[1]).exists()
+    assert output.count("error: device 'cuda-99' needs cuda:99") == 1 and "Error in rule" not in output
     assert "retries only what failed" in output and "Traceback" not in output
     retried = planned_jobs(project.snakemake("-n"))
     assert "Training greedy on cpu, baseline, repeat 0" in retried
@@ -87,11 +106,13 @@ def test_interruptions_cost_nothing_but_time_and_an_edit_reaches_no_job(project)
     study = project.write(experiment, modes=["tuned"]).ready()
     (folder,) = study.runs(study.cells[0])
 
-    for epoch, how in [(3, signal.SIGINT), (60, signal.SIGKILL)]:
+    for epoch, kill, how in [(3, os.killpg, signal.SIGINT), (60, os.kill, signal.SIGKILL)]:
         process = project.start()
         wait_for(lambda least=epoch: any(int(path.stem[-3:]) >= least for path in folder.glob("checkpoints/*.pt")))
-        os.killpg(process.pid, how)
+        family = psutil.Process(process.pid).children(recursive=True)
+        kill(process.pid, how)
         assert "Traceback" not in finish(process, succeeds=False)
+        wait_for(lambda family=family: not any(map(is_alive, family)))
     project.snakemake("--unlock")
 
     shutil.rmtree(study.layout.root / "frozen")
@@ -107,9 +128,9 @@ def test_kills_at_seeded_moments_of_other_stages_change_nothing(project):
     experiment = tiny(plan=["resident", "fused_optimizer"])
     whole = project.write(experiment, modes=["tuned"], results="whole").run()
     study, moments = project.write(experiment, modes=["tuned"], cache="own cache").study(), random.Random(0)
-    for job, longest in [("Preparing", 0.5), ("Tuning", 1.5), ("Evaluating", 1.5)]:
+    for job, longest in [("Preparing", 0.1), ("Tuning", 0.2), ("Evaluating", 0.2)]:
         with project.start() as process:
-            assert any(re.match(rf"Job \d+: {job}", line) for line in process.stdout)
+            assert any(line.startswith(job) for line in process.stdout)
             time.sleep(moments.uniform(0, longest))
             os.killpg(process.pid, signal.SIGKILL)
         project.snakemake("--unlock")
@@ -130,9 +151,40 @@ def test_a_job_that_ended_unseen_by_snakemake_is_kept_and_the_study_goes_on(proj
         finally:
             os.killpg(process.pid, signal.SIGKILL)
     project.snakemake("--unlock")
-    assert "Tuning tiny" not in project.snakemake()
+    output = project.snakemake("--verbose")
+    assert "Tuning tiny" not in output and "Building DAG" in output and "epoch 2/2" in output
     assert list(project.table().status) == ["ok"]
     project.snakemake("--report", "archive.html")
+
+
+def test_the_probe_alone_runs_the_frozen_code_in_a_folder_with_a_colon_and_keeps_others_out(project, tmp_path):
+    (tmp_path / "live" / "devicebench").mkdir(parents=True)
+    (tmp_path / "live" / "devicebench" / "__init__.py").write_text("raise SystemExit('not the frozen code')")
+    results = project.folder / "run-12:30"
+    project.write(experiments=[], probe=True, results=str(results))
+    (tmp_path / "elsewhere").mkdir()
+    rival = Project(tmp_path / "elsewhere").write(results=str(results))
+
+    with project.start(env={"PYTHONPATH": str(tmp_path / "live")}) as process:
+        assert any("only probes the devices" in line for line in process.stdout)
+        process.send_signal(signal.SIGSTOP)
+        try:
+            assert "another study is running in" in rival.snakemake(succeeds=False)
+        finally:
+            process.send_signal(signal.SIGCONT)
+        finish(process)
+    found = Results.read(results / "report" / "results.json")
+    assert not found.cells and found.devices["cpu"].probe.ceiling_flops["fp32"] > 0
+
+
+def test_a_read_only_results_folder_is_explained(project):
+    (project.folder / "results").mkdir(mode=0o555)
+    command = [sys.executable, "-m", "snakemake", "-s", ROOT / "Snakefile", "--configfile", "study.yaml"]
+    if os.geteuid() == 0:  # Root may write anywhere, until it gives that up.
+        command = ["setpriv", "--bounding-set=-dac_override", *command]
+    done = subprocess.run(command, cwd=project.write().folder, capture_output=True, text=True)
+    assert done.returncode == 1 and "error: no permission for results." in done.stderr
+    assert "Traceback" not in done.stderr and not list(project.folder.glob(".snakemake/locks/*"))
 
 
 def test_init_writes_a_valid_study_and_overwrites_nothing(project, capsys):

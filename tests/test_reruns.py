@@ -78,6 +78,15 @@ def test_nothing_after_a_comment_another_key_order_and_touch(done):
         assert "Nothing to be done" in done.snakemake()
 
 
+def test_touch_refuses_a_changed_setting_and_keeps_the_report(done):
+    with restored(done.folder / "study.yaml"):
+        output = done.write(A, B, **STUDY, cache="cache", seed=1).snakemake("--touch", succeeds=False)
+    assert "--touch cannot stand in for jobs" in output and "Traceback" not in output
+    done.snakemake("--touch", "--forcerun", "aggregate")
+    assert done.table().experiment.tolist() == ["a", "b"]
+    assert_plans(done, [])
+
+
 SETTINGS = {
     "a learning rate": ([A | {"optimizer": {"lr": 0.5}}, B], {}, [*RUN_A, *REPORT]),
     "a new experiment, device and mode": (

@@ -21,7 +21,7 @@ from devicebench.train import journal
 from devicebench.train.phases import measure_phases
 from devicebench.train.run import train
 from devicebench.workload.pictures import Pictures
-from support import TUTORIAL_MODEL, finish, same_weights, tiny, wait_for
+from support import TUTORIAL_MODEL, finish, job_of, same_weights, tiny, wait_for
 
 DDP = {"name": "two", "count": 2, "threads": 1}
 
@@ -162,7 +162,7 @@ def test_a_dead_rank_ends_the_job_and_the_rerun_resumes_exactly(project):
 
     job = project.stage(study, *arguments)
     wait_for((folder / journal.RESUME).exists)
-    ranks = psutil.Process(job.pid).children(recursive=True)
+    ranks = job_of(job).children(recursive=True)
     ranks[-1].send_signal(signal.SIGKILL)
     assert "killed by SIGKILL" in finish(job, succeeds=False)
     assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
@@ -175,7 +175,7 @@ def test_ranks_die_with_their_launcher(project):
     study = project.write(tiny(epochs=10**6), devices=[DDP], modes=["baseline"]).ready()
     job = project.stage(study, "train", study.cells[0].name, 0)
     wait_for((first_run(study) / journal.RESUME).exists)
-    ranks = psutil.Process(job.pid).children()
+    ranks = job_of(job).children()
     job.kill()
     finish(job, succeeds=False)  # It returns only when no rank holds the pipe any more.
     assert len(ranks) == 2

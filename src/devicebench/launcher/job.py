@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import gc
-import importlib
 import io
 import os
 import runpy
@@ -26,8 +25,10 @@ def adopt(request: dict[str, Any], descriptors: list[int], set_by_imports: dict[
     signal.signal(signal.SIGINT, signal.default_int_handler if request["heeds_ctrl_c"] else signal.SIG_IGN)
     os.setpgid(0, request["group"])
     # Python's own generator does this at every fork.
-    importlib.import_module("numpy.random").seed()
-    importlib.import_module("torch").default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
 
 
 class QuickExit:

@@ -1,4 +1,4 @@
-"""`python -m devicebench.launcher.server SOCKET OWNER` imports torch once, and forks for each client.
+"""`python -m devicebench.launcher.server SOCKET OWNER MODULE...` imports once, and forks for each client.
 
 The server forks a supervisor, and that forks the job. Each of the three ends with its parent.
 """
@@ -23,18 +23,13 @@ from devicebench.launcher.client import STARTED
 from devicebench.launcher.job import QuickExit, adopt
 from devicebench.launcher.servers import READY
 
-PRELOADED = (
-    *("torch", "torchvision", "torch._dynamo", "devicebench.stage", "devicebench.check.job"),
-    *("devicebench.tune.choose", "devicebench.train.run", "devicebench.evaluate.score", "devicebench.probe.matmul"),
-)
-"""Little more than a fresh training job imports, since all of it counts towards that job's memory."""
 GPU_FILES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd")
 """What a process holds open once it has initialised NVIDIA's driver, that under WSL, or AMD's."""
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 
 
-def main(address: Path, owner: int) -> None:
+def main(address: Path, owner: int, modules: list[str]) -> None:
     def leave(*_: object) -> NoReturn:
         with suppress(OSError):
             address.unlink(missing_ok=True)
@@ -44,9 +39,9 @@ def main(address: Path, owner: int) -> None:
     signal.signal(signal.SIGTERM, leave)
     end_with(owner, signal.SIGTERM)
     quick_exit = QuickExit()
-    set_by_imports = preload()
+    set_by_imports = preload(modules)
     if held := gpu_files():
-        sys.exit(f"importing torch opened {held[0]}, and a fork cannot use a GPU driver that its parent initialised")
+        sys.exit(f"importing opened {held[0]}, and a fork cannot use a GPU driver that its parent initialised")
     resident = pages.resident_file_pages()
     connection = next_client(address)
 
@@ -70,11 +65,11 @@ def end_with(parent: int, how: signal.Signals) -> None:
         signal.raise_signal(how)
 
 
-def preload() -> dict[str, str]:
+def preload(modules: list[str]) -> dict[str, str]:
     """Returns the environment variables that importing has set."""
     before = dict(os.environ)
     gc.disable()
-    for name in PRELOADED:
+    for name in modules:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
@@ -148,4 +143,4 @@ def kill_descendants() -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -12,6 +12,11 @@ from typing import Any, NamedTuple
 from devicebench.launcher import client
 
 READY = "ready"
+PRELOADED = (
+    *("torch", "torchvision", "torch._dynamo", "devicebench.stage", "devicebench.check.job"),
+    *("devicebench.tune.choose", "devicebench.train.run", "devicebench.evaluate.score", "devicebench.probe.matmul"),
+)
+"""Little more than a fresh training job imports, since all of it counts towards that job's memory."""
 THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "GOTO_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     *("MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
@@ -35,7 +40,9 @@ def client_command(file: str | Path = client.__file__) -> list[str]:
 
 
 @contextmanager
-def running(thread_counts: Iterable[int], environment: Mapping[str, str]) -> Iterator[Servers]:
+def running(
+    thread_counts: Iterable[int], environment: Mapping[str, str], modules: Sequence[str] = PRELOADED
+) -> Iterator[Servers]:
     """A server for each count, in the jobs' environment. All have finished importing when this yields."""
     counts = set(thread_counts)
     if not counts or sys.platform != "linux":
@@ -47,7 +54,7 @@ def running(thread_counts: Iterable[int], environment: Mapping[str, str]) -> Ite
             command = [sys.executable, "-P", "-u", "-m", "devicebench.launcher.server"]
             processes[threads] = stack.enter_context(
                 subprocess.Popen(
-                    [*command, str(folder / str(threads)), str(os.getpid())],
+                    [*command, str(folder / str(threads)), str(os.getpid()), *modules],
                     env=with_threads(environment, threads),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,

@@ -4,14 +4,16 @@ It is attached from the Snakefile, so it needs no installed plugin. Snakemake's 
 """
 
 import logging
+from typing import TYPE_CHECKING
 
 from snakemake_interface_logger_plugins.common import LogEvent
 
 from devicebench.study.model import Study
 from devicebench.workflow import internals
-from devicebench.workflow.display import Display
 from devicebench.workflow.internals import Job
-from devicebench.workflow.progress import Progress
+
+if TYPE_CHECKING:
+    from devicebench.workflow.progress import Progress
 
 
 class Terminal(logging.Handler):
@@ -30,6 +32,10 @@ class Terminal(logging.Handler):
         self._held, self._has_taken_over = None, True
 
     def follow(self, study: Study, jobs: list[Job]) -> None:
+        # Only now, so that a dry run does not pay for importing rich.
+        from devicebench.workflow.display import Display
+        from devicebench.workflow.progress import Progress
+
         self._progress = Progress(study, jobs, Display())
         self._progress.start()
 
