@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from devicebench.config.settings import Settings
@@ -35,6 +36,13 @@ def freeze(settings: dict) -> Study:
     study = resolve(Settings.model_validate(settings), Host.here(CORES, on_cluster=False, in_container=False))
     study.write(study.layout.frozen(study.key))
     return study
+
+
+def forked_stage(start: Callable[..., int], threads: int, study: Study, name: str, *arguments: str) -> None:
+    """`start` comes from `launcher.serving`. For a thread count that it does not serve, the job starts afresh."""
+    script = PIPELINE / "scripts" / f"{name}.py"
+    if start([script, study.layout.frozen(study.key), *arguments], threads, stdout=subprocess.DEVNULL):
+        sys.exit(f"{name} {' '.join(arguments)} failed")
 
 
 def stage(study: Study, name: str, *arguments: str) -> None:

@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import torch
 
 from devicebench.records import Run
@@ -31,6 +32,10 @@ def outcome(folder: Path) -> tuple[dict, Run]:
     return torch.load(weights), Run.read(weights.with_name("run.json"))
 
 
+def working_in(folder: Path) -> list[psutil.Process]:
+    return [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder.resolve())]
+
+
 def kill_after(folder: Path, seconds: float) -> tuple[bool, str]:
     """Returns whether it had finished by then, and its last job."""
     process = snakemake(folder, STUDY)
@@ -38,10 +43,13 @@ def kill_after(folder: Path, seconds: float) -> tuple[bool, str]:
         process.wait(seconds)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    if left := psutil.wait_procs(working_in(folder), timeout=5)[1]:
+        sys.exit(f"These outlived the kill: {left}")
     log = (folder / "log").read_text()
-    if process.wait() > 0:
+    if process.returncode > 0:
         sys.exit(log)
-    return process.returncode == 0, ["start-up", *re.findall(r"Job \d+: (\w+)", log)][-1]
+    return process.returncode == 0, ["start-up", *re.findall(r"(?m)^(\w+).* jobs done", log)][-1]
 
 
 def main() -> int:

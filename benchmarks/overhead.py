@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from devicebench import launcher
 from devicebench.config.load import read_yaml
 from devicebench.records import Evaluation, Run
 from devicebench.study.layout import RUN_OUTPUTS, RUN_RECORD
 from devicebench.workflow.session import QUICK_STUDY
-from harness import freeze, run, stage
+from harness import forked_stage, freeze, run, stage
 
 EXPERIMENT = {"model": "lenet5", "dataset": "sample", "epochs": 10}
 
@@ -28,7 +29,10 @@ def main(folder: Path) -> None:
     (cell,) = small.cells
     jobs = {"prepare": ["sample"], "check": [cell.experiment], "tune": [cell.name], "train": [cell.name, "0"]}
     jobs |= {"evaluate": [cell.name, "cpu"], "probe": ["cpu"], "aggregate": [], "report": []}
-    times = {name: seconds(stage, small, name, *arguments) for name, arguments in jobs.items()}
+    threads, started = small.devices["cpu"].settings.threads, time.perf_counter()
+    with launcher.serving([threads]) as start:
+        print(f"Starting the fork server, once for each study: {time.perf_counter() - started:.1f} s")
+        times = {name: seconds(forked_stage, start, threads, small, name, *words) for name, words in jobs.items()}
     record = Run.read(small.runs(cell)[0] / RUN_RECORD)
     times["train"] -= sum(epoch.seconds for epoch in record.epochs)
     print("Seconds per job that are not training:", ", ".join(f"{name} {value:.1f}" for name, value in times.items()))

@@ -107,6 +107,19 @@ def test_a_long_job_shows_its_last_line(project, capsys, monkeypatch, terminal):
     assert "Job [0]: epoch 1/11" in shown and "about 10 min left" in shown and ("\x1b[" in shown) == terminal
 
 
+def test_a_reader_that_has_gone_stops_nothing(project, monkeypatch):
+    attempts = []
+
+    class Closed(io.StringIO):
+        def write(self, text):
+            attempts.append(text)
+            raise BrokenPipeError
+
+    monkeypatch.setattr("sys.stderr", Closed())
+    play(Progress(project.write().study(), [job(0)], Display()), job(0), "error: why", fails=True)
+    assert len(attempts) == 1
+
+
 def test_the_time_left_follows_the_most_similar_jobs(project):
     jobs = [job(0), job(1), job(2, mode="tuned"), job(3, mode="tuned")]
     estimate = Estimate(project.write(time_limit=100).study(), jobs)

@@ -1,5 +1,6 @@
 """The tutorials' matrix product, timed rightly; a sweep over sizes; and the device's ceiling."""
 
+import statistics
 import time
 
 import torch
@@ -14,6 +15,8 @@ from devicebench.records import Probe, SweepPoint
 
 ROWS, INNER, COLUMNS = 10_000, 1_000, 2_000
 TOLERANCE = 1e-4
+WARM_CALLS, WARM_SECONDS = 3, 0.5
+"""Fewer calls are made once they have taken this long together, as on a small CPU."""
 SWEEP = [16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192]
 SLOWEST_SWEEP_SECONDS = 0.05
 """A size that takes longer is the last."""
@@ -37,8 +40,9 @@ def probe(spec: Device) -> Probe:
     on_host = product.cpu()
     downloaded = clock(device)
 
-    warm, unsynchronised = [], []
-    for _ in range(3):
+    warm: list[float] = []
+    unsynchronised = []
+    while len(warm) < WARM_CALLS and sum(warm) < WARM_SECONDS:
         before = clock(device)
         a @ b
         unsynchronised.append(time.perf_counter() - before)  # The tutorials' mistake, on purpose.
@@ -60,8 +64,8 @@ def probe(spec: Device) -> Probe:
         upload_seconds=uploaded - ready if on_gpu else None,
         download_seconds=downloaded - multiplied if on_gpu else None,
         first_call_seconds=multiplied - uploaded,
-        warm_call_seconds=sorted(warm)[1],
-        unsynchronised_seconds=sorted(unsynchronised)[1],
+        warm_call_seconds=statistics.median(warm),
+        unsynchronised_seconds=statistics.median(unsynchronised),
         norm=norm,
         true_norm=true_norm,
         relative_error=error,

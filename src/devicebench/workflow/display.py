@@ -9,9 +9,15 @@ from rich.text import Text
 MOST_JOBS_SHOWN = 6
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """As after `| head`. rich would exit from whichever thread is printing, and leave Snakemake waiting for it."""
+        self.quiet = True
+
+
 class Display:
     def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._console = _Console(stderr=True, markup=False, highlight=False, emoji=False)
         self.redraws = self._console.is_interactive
         # It has no thread of its own, and draws only when it is told to.
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)

@@ -48,7 +48,10 @@ class Terminal(logging.Handler):
         if event == LogEvent.WORKFLOW_STARTED:
             self._held = []
         if self._progress:
-            self._progress.hear(record)
+            try:
+                self._progress.hear(record)
+            except Exception:  # Raised into Snakemake, it would keep the scheduler from seeing that a job has ended.
+                self.handleError(record)
         elif self._has_taken_over and record.levelno < logging.WARNING:
             return
         elif self._held is not None and record.levelno < logging.WARNING and event != LogEvent.JOB_STARTED:
