@@ -18,4 +18,4 @@ rule aggregate:
     message:
         "Aggregating"
     shell:
-        "{params.command} 2>&1 | tee {log:q}"
+        "{params.command} 2>&1 | tee -i {log:q}"

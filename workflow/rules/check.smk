@@ -18,4 +18,4 @@ rule check:
     message:
         "Checking the model of {wildcards.experiment}"
     shell:
-        "{params.command} 2>&1 | tee {log:q}"
+        "{params.command} 2>&1 | tee -i {log:q}"

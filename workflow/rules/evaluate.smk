@@ -19,4 +19,4 @@ rule evaluate:
     message:
         "Evaluating {wildcards.experiment} from {wildcards.device}, {wildcards.mode}, on {wildcards.scorer}"
     shell:
-        "{params.command} 2>&1 | tee {log:q}"
+        "{params.command} 2>&1 | tee -i {log:q}"

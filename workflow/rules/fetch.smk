@@ -13,4 +13,4 @@ rule fetch:
     message:
         "Fetching {wildcards.dataset}"
     run:
-        shell("{params.command} 2>&1 | tee {log:q}")
+        shell("{params.command} 2>&1 | tee -i {log:q}")

@@ -13,4 +13,4 @@ rule image:
     message:
         "Getting the container image"
     run:
-        shell("{params.command} 2>&1 | tee {log:q}")
+        shell("{params.command} 2>&1 | tee -i {log:q}")

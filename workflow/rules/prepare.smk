@@ -18,4 +18,4 @@ rule prepare:
     message:
         "Preparing {wildcards.dataset}"
     shell:
-        "{params.command} 2>&1 | tee {log:q}"
+        "{params.command} 2>&1 | tee -i {log:q}"

@@ -7,4 +7,4 @@ rule prune:
     message:
         "Deleting the results that the study no longer names"
     run:
-        shell("{params.command} 2>&1 | tee {log:q}")
+        shell("{params.command} 2>&1 | tee -i {log:q}")

@@ -16,4 +16,4 @@ rule report:
     message:
         "Writing the report"
     shell:
-        "{params.command} 2>&1 | tee {log:q}"
+        "{params.command} 2>&1 | tee -i {log:q}"

@@ -21,4 +21,4 @@ rule train:
     message:
         "Training {wildcards.experiment} on {wildcards.device}, {wildcards.mode}, repeat {wildcards.repeat}"
     shell:
-        "{params.command} 2>&1 | tee {log:q}"
+        "{params.command} 2>&1 | tee -i {log:q}"

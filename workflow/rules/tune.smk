@@ -19,4 +19,4 @@ rule tune:
     message:
         "Tuning {wildcards.experiment} on {wildcards.device}, {wildcards.mode}"
     shell:
-        "{params.command} 2>&1 | tee {log:q}"
+        "{params.command} 2>&1 | tee -i {log:q}"

@@ -20,4 +20,4 @@ rule weights:
     message:
         "Fetching the weights of {wildcards.experiment}"
     shell:
-        "{params.command} 2>&1 | tee {log:q}"
+        "{params.command} 2>&1 | tee -i {log:q}"

@@ -34,7 +34,9 @@ class Display:
         shown = activities[:MOST_JOBS_SHOWN]
         if len(activities) > len(shown):
             shown.append(f"and {len(activities) - len(shown)} more")
-        lines = [Text(line, style="dim", no_wrap=True, overflow="ellipsis") for line in shown]
+        lines = [Text(line, style="dim") for line in shown]
+        for line in lines:  # With room for the echo of Ctrl-C, which would otherwise wrap and shift the drawing.
+            line.truncate(self._console.width - 3, overflow="ellipsis")
         self._live.start()
         self._console.show_cursor()  # A kill -9 would leave it hidden.
         self._live.update(Group(bar, *lines), refresh=True)

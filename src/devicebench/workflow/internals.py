@@ -83,7 +83,7 @@ def replaceable_stream(workflow: Any) -> logging.Handler | None:
 
 
 def keep_jobs_output_in_their_logs() -> None:
-    """Every command ends in `| tee LOG`. Jobs on a cluster read the Snakefile anew, and are not affected."""
+    """Every command ends in `| tee -i LOG`. Jobs on a cluster read the Snakefile anew, and are not affected."""
     from snakemake.shell import shell
 
     shell.suffix("> /dev/null")

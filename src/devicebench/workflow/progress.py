@@ -44,7 +44,7 @@ class Progress:
         self._done: set[int] = set()
         self._failed: set[int] = set()
         self._said: set[object] = set()
-        self._has_begun = False
+        self._has_begun = self.was_interrupted = False
         self._lock, self._stopped = threading.RLock(), threading.Event()
 
     def start(self) -> None:
@@ -71,6 +71,7 @@ class Progress:
             elif event == LogEvent.JOB_ERROR and fields["jobid"] in self._jobs:
                 self._broke(self._jobs[fields["jobid"]], fields["rule_msg"])
             elif text.startswith(internals.INTERRUPTED):
+                self.was_interrupted = True
                 self.stop()
                 self._say_once(error_text("interrupted. Run the same command to go on."), "red")
             elif record.levelno >= logging.WARNING and not any(
@@ -130,7 +131,7 @@ class Progress:
         self._running.pop(job.id, None)
         self._failed.add(job.id)
         self._estimate.ended(job, None)
-        if self._stopped.is_set():  # It was interrupted.
+        if self.was_interrupted:
             return
         cause = error_in(_read(job.log)) or from_executor or UNEXPLAINED
         # Repeats of one experiment meet one fault at different steps, or ask for different amounts of memory.

@@ -125,6 +125,8 @@ class Session:
 
                 aggregate(study)
                 report(study.layout.report)
+            if self._terminal and self._terminal.was_interrupted:
+                return
             print(f"\n{conclusion(study.layout.report)}", flush=True)
         except (UserError, OSError) as error:
             print(error_text(explain(error)), file=sys.stderr)

@@ -39,6 +39,10 @@ class Terminal(logging.Handler):
         self._progress = Progress(study, jobs, Display())
         self._progress.start()
 
+    @property
+    def was_interrupted(self) -> bool:
+        return self._progress is not None and self._progress.was_interrupted
+
     def stop(self) -> None:
         if self._progress:
             self._progress.stop()
