@@ -76,6 +76,13 @@ def test_an_error_is_said_at_once_and_once(project, capsys):
     assert "It was killed" in last and "TIMEOUT" in last
 
 
+def test_a_failed_image_shows_what_pip_said(project, capsys):
+    progress = Progress(project.write().study(), [job(0, "image")], Display())
+    play(progress, job(0, "image"), "it depends on torch==2.2.0\nerror: see above.\n", fails=True)
+    shown = capsys.readouterr().err
+    assert "it depends on torch==2.2.0\nerror: see above." in shown and shown.count("error:") == 1
+
+
 def test_findings_and_warnings_are_shown_as_they_were_written(project, capsys):
     jobs = [job(0, "check"), job(1, "evaluate")]
     progress = Progress(project.write().study(), jobs, Display())

@@ -24,6 +24,8 @@ PLAIN_SECONDS = 30.0
 TAIL_BYTES = 2000
 SPEAKING_RULES = {"weights", "prepare", "check", "prune"}
 """Their output is shown whole: it says what was guessed, or deleted."""
+QUOTED_LINES = 30
+"""Of the image job's log, since its errors point to what Apptainer or pip has said."""
 NUMBER = re.compile(r"(?<![\w:.-])\d[\d.,]*")
 
 
@@ -137,6 +139,9 @@ class Progress:
         # Repeats of one experiment meet one fault at different steps, or ask for different amounts of memory.
         kinds = {cause, (job.wildcards.get("experiment"), NUMBER.sub("", cause))}
         if not kinds & self._said:
+            if job.rule == "image":
+                before_error = _read(job.log).rsplit(error_text(cause), 1)[0]
+                self._display.say("\n".join(before_error.splitlines()[-QUOTED_LINES:]))
             self._display.say(error_text(f"{cause}\n{job.message} failed. Its log: {job.log}"), "red")
         self._said |= kinds
 
