@@ -6,9 +6,9 @@ import shutil
 import tempfile
 import time
 from collections import defaultdict
-from pathlib import Path
 from statistics import geometric_mean
 
+from devicebench import launcher
 from devicebench.aggregate.intervals import Estimate, paired_ratio
 from devicebench.aggregate.runs import epoch_seconds
 from devicebench.config.load import load_settings
@@ -16,27 +16,23 @@ from devicebench.records import Run, Timing
 from devicebench.study.code import PIPELINE
 from devicebench.study.layout import RUN_RECORD
 from devicebench.study.model import Cell, Study
-from devicebench.timing.process import run_script
-from harness import freeze
+from harness import forked_stage, freeze, stage
 
 
-def stage(study: Study, name: str, *arguments: str) -> None:
-    """Started as the timing stage starts its own."""
-    log = Path("log")
-    if run_script(PIPELINE / "scripts" / f"{name}.py", [str(study.layout.frozen(study.key)), *arguments], log, 600):
-        raise SystemExit(log.read_text())
+def threads(study: Study, cell: Cell) -> int:
+    return study.devices[cell.device].settings.threads
 
 
-def whole_run(study: Study, cell: Cell, number: int) -> float:
-    stage(study, "train", cell.name, str(number))
+def whole_run(start, study: Study, cell: Cell, number: int) -> float:
+    forked_stage(start, threads(study, cell), study, "train", cell.name, str(number))
     folder = study.layout.run(cell.folder, number)
     seconds = epoch_seconds(Run.read(folder / RUN_RECORD))
     shutil.rmtree(folder)
     return seconds
 
 
-def short_timing(study: Study, cell: Cell, number: int) -> float:
-    stage(study, "time_cell", cell.name, str(number))
+def short_timing(start, study: Study, cell: Cell, number: int) -> float:
+    forked_stage(start, threads(study, cell), study, "time_cell", cell.name, str(number))
     return Timing.read(study.layout.last_timing(cell.folder)).epoch_seconds
 
 
@@ -51,16 +47,17 @@ def main(seconds: float) -> None:
         stage(study, "prepare", name)
     for name in study.experiments:
         stage(study, "check", name)
-    for cell in study.cells:
-        if cell.is_tuned:
-            stage(study, "tune", cell.name)
     times = {whole_run: defaultdict(list), short_timing: defaultdict(list)}
-    number, end = 0, time.monotonic() + seconds
-    while number < 2 or time.monotonic() < end:
+    with launcher.serving(threads(study, cell) for cell in study.cells) as start:
         for cell in study.cells:
-            for take in list(times)[:: -1 if number % 2 else 1]:
-                times[take][cell.name].append(take(study, cell, number))
-        number += 1
+            if cell.is_tuned:
+                forked_stage(start, threads(study, cell), study, "tune", cell.name)
+        number, end = 0, time.monotonic() + seconds
+        while number < 2 or time.monotonic() < end:
+            for cell in study.cells:
+                for take in list(times)[:: -1 if number % 2 else 1]:
+                    times[take][cell.name].append(take(start, study, cell, number))
+            number += 1
     whole, short = times.values()
     print(f"A timing over a whole run, in {number} pairs, with 95% intervals:")
     for name in whole:

@@ -3,7 +3,7 @@
 import math
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,7 +26,7 @@ from devicebench.study.devices import Host
 from devicebench.timing.job import take_timings
 from devicebench.timing.measure import measure, time_cell
 from devicebench.timing.plan import Planner
-from devicebench.timing.process import run_script
+from devicebench.timing.process import script_runner
 from devicebench.workload.workload import Workload
 from invented import DATE, cell, results, task_cell
 from support import ROOT, tiny, wait_for
@@ -272,14 +272,15 @@ def test_the_keys(project):
 def test_the_stage_keeps_what_it_has(project, monkeypatch):
     taken = []
 
-    def in_this_process(script, arguments, log, timeout):
+    def in_this_process(command, threads, log, timeout):
+        _, *arguments = command
         taken.append(arguments[1])
         log.write_text("error: no luck" if arguments[1].startswith("new") else "")
         if not log.read_text():
             time_cell(study, study.cell(arguments[1]), int(arguments[2]))
         return len(log.read_text())
 
-    monkeypatch.setattr("devicebench.timing.job.run_script", in_this_process)
+    monkeypatch.setattr("devicebench.timing.job.script_runner", lambda counts: nullcontext(in_this_process))
     monkeypatch.setattr("devicebench.timing.measure.SECONDS", 0.01)
     monkeypatch.setattr("devicebench.aggregate.precision.rounds_wanted", lambda _: 2)
     devices = [{"name": name, "threads": 1} for name in ("cpu", "twin")]
@@ -306,11 +307,11 @@ def test_the_stage_keeps_what_it_has(project, monkeypatch):
 def test_a_timing_ends_with_its_job_or_its_time(tmp_path):
     script, log = tmp_path / "sleep.py", tmp_path / "log"
     script.write_text("import os, time; print(os.getpid(), flush=True); time.sleep(200)")
-    with pytest.raises(subprocess.TimeoutExpired):
-        run_script(script, [], log, 0.01)
+    with script_runner([]) as run, pytest.raises(subprocess.TimeoutExpired):
+        run([script], 1, log, 0.01)
     log.write_text("")
-    program = "from pathlib import Path; from devicebench.timing.process import run_script as run; "
-    job = subprocess.Popen([sys.executable, "-c", f"{program}run({str(script)!r}, [], Path({str(log)!r}), 200)"])
+    program = "from pathlib import Path; from devicebench.timing.process import script_runner as run; "
+    job = subprocess.Popen([sys.executable, "-c", f"{program}run([{str(script)!r}], 1, Path({str(log)!r}), 200)"])
     child = psutil.Process(int(wait_for(log.read_text)))
     job.kill()
     job.wait()

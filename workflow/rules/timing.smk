@@ -19,4 +19,4 @@ rule timing:
     message:
         "Timing the cells some more"
     shell:
-        "{params.command} 2>&1 | tee {log:q}"
+        "{params.command} 2>&1 | tee -i {log:q}"

@@ -4,13 +4,13 @@ import subprocess
 import time
 from pathlib import Path
 
-from devicebench.aggregate.collect import UNEXPLAINED, collect
-from devicebench.errors import UserError, error_in
+from devicebench.aggregate.collect import collect
+from devicebench.errors import UNEXPLAINED, UserError, error_in
 from devicebench.records import CellResults, Failure, Stored, Timing, Timings
 from devicebench.study.layout import log_of
 from devicebench.study.model import Study
 from devicebench.timing.plan import Planner
-from devicebench.timing.process import run_script
+from devicebench.timing.process import RunScript, script_runner
 
 GRACE_SECONDS = 30.0
 """How far past the budget a timing may run before it is killed."""
@@ -33,11 +33,13 @@ def take_timings(study: Study, script: Path) -> None:
             finished_for=finished_for,
         ).write(study.timings(experiment))
 
-    def take(cell: CellResults, round_number: int, seconds_left: float) -> Timing | Failure:
-        save(cell.experiment)
-        return _take(study, script, cell, round_number, seconds_left + GRACE_SECONDS)
+    with script_runner(_threads(study, cell) for cell in results.cells) as run:
 
-    Planner(results, take).spend()
+        def take(cell: CellResults, round_number: int, seconds_left: float) -> Timing | Failure:
+            save(cell.experiment)
+            return _take(study, run, script, cell, round_number, seconds_left + GRACE_SECONDS)
+
+        Planner(results, take).spend()
     # Started by hand, the job may meet cells that have not trained. Their experiments are not finished.
     waiting = {cell.experiment for cell in results.cells if cell.failures}
     for experiment in {cell.experiment for cell in results.cells}:
@@ -50,15 +52,21 @@ def _name(cell: CellResults) -> str:
     return f"{cell.experiment}/{cell.device}/{cell.mode}"
 
 
+def _threads(study: Study, cell: CellResults) -> int:
+    return study.devices[cell.device].settings.threads or 1
+
+
 def _is_finished(study: Study, experiment: str) -> bool:
     path = study.timings(experiment)
     return bool(study.timing and path.exists() and Timings.read(path).finished_for == study.timing.aims[experiment])
 
 
-def _take(study: Study, script: Path, cell: CellResults, round_number: int, timeout: float) -> Timing | Failure:
+def _take(
+    study: Study, run: RunScript, script: Path, cell: CellResults, round_number: int, timeout: float
+) -> Timing | Failure:
     output = study.layout.last_timing(study.cell(_name(cell)).folder)
     log = log_of(output)
-    arguments = [str(study.layout.frozen(study.key)), _name(cell), str(round_number)]
+    command = [script, study.layout.frozen(study.key), _name(cell), round_number]
 
     def failure(cause: str) -> Failure:
         print(f"A timing of {_name(cell)} failed, so that experiment gets no more: {cause}", flush=True)
@@ -66,7 +74,7 @@ def _take(study: Study, script: Path, cell: CellResults, round_number: int, time
 
     started = time.perf_counter()
     try:
-        code = run_script(script, arguments, log, timeout)
+        code = run(command, _threads(study, cell), log, timeout)
     except subprocess.TimeoutExpired:
         return failure(f"it had not ended after {timeout:.0f} s. Raise timing_budget.")
     if code:

@@ -1,21 +1,31 @@
-"""Starting a script as a process of its own."""
+"""Starting each timing as a process of its own."""
 
 import ctypes
 import signal
-import subprocess
 import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from devicebench.launcher import serving
 
 PR_SET_PDEATHSIG = 1
 
+RunScript = Callable[[Sequence[object], int, Path, float], int]
+"""Given the command, its threads, its log and the seconds after which it is killed and TimeoutExpired is raised."""
 
-def run_script(script: Path, arguments: list[str], log: Path, timeout: float) -> int:
-    """Waits, and returns its exit code. After `timeout` seconds it is killed, and TimeoutExpired is raised."""
-    with log.open("wb") as output:
-        command = [sys.executable, str(script), *arguments]
-        return subprocess.run(
-            command, stdout=output, stderr=output, timeout=timeout, preexec_fn=_die_with_parent, check=False
-        ).returncode
+
+@contextmanager
+def script_runner(thread_counts: Iterable[int]) -> Iterator[RunScript]:
+    with serving(thread_counts) as start:
+
+        def run(command: Sequence[object], threads: int, log: Path, timeout: float) -> int:
+            with log.open("wb") as output:
+                return start(
+                    command, threads, stdout=output, stderr=output, timeout=timeout, preexec_fn=_die_with_parent
+                )
+
+        yield run
 
 
 def _die_with_parent() -> None:
