@@ -15,7 +15,7 @@ from devicebench.aggregate.collect import collect
 from devicebench.aggregate.comparison import comparisons
 from devicebench.aggregate.tables import tables
 from devicebench.aggregate.write import aggregate
-from devicebench.compare.gate import gate
+from devicebench.compare.gate import Limits, gate
 from devicebench.compare.merge import merge
 from devicebench.devices.team import Team
 from devicebench.errors import UserError
@@ -206,10 +206,10 @@ def test_studies_share_no_rounds_and_the_gate_uses_timings():
     (merged,) = comparisons(merge({"before": before, "after": after}))
     assert merged.speedup(merged.cells[2]).low < 0.99 and merged.unsettled is None
     assert merged.speedup(merged.cells[1]) == (own := comparisons(before)[0]).speedup(own.cells[1])
-    assert gate(before, after, 0.05).passed
+    assert gate(before, after, Limits(0.05, None)).passed
     for timing in after.cells[1].timings:
         timing.epoch_seconds *= 2
-    assert not gate(before, after, 0.05).passed
+    assert not gate(before, after, Limits(0.05, None)).passed
 
 
 def test_a_cluster_is_told_to_repeat():
@@ -310,7 +310,7 @@ def test_a_timing_ends_with_its_job_or_its_time(tmp_path):
     with script_runner([]) as run, pytest.raises(subprocess.TimeoutExpired):
         run([script], 1, log, 0.01)
     log.write_text("")
-    program = "from pathlib import Path; from devicebench.timing.process import script_runner as run; "
+    program = "from pathlib import Path; from devicebench.timing.process import script_runner\nwith script_runner([]) as run: "
     job = subprocess.Popen([sys.executable, "-c", f"{program}run([{str(script)!r}], 1, Path({str(log)!r}), 200)"])
     child = psutil.Process(int(wait_for(log.read_text)))
     job.kill()
