@@ -4,7 +4,6 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from numbers import Integral
 
 import numpy as np
 import torch
@@ -42,7 +41,8 @@ class Batches(BatchSource):
     ) -> None:
         with warnings.catch_warnings():  # A read-only array will do, as nothing here writes to it.
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            pixels, classes = torch.as_tensor(images), torch.as_tensor(labels)
+            pixels, given = torch.as_tensor(images), torch.as_tensor(labels)
+        classes = given.long()
         pixels = pixels[..., None] if pixels.ndim == 3 else pixels
         if pixels.dtype != torch.uint8 or pixels.ndim != 4 or pixels.shape[3] > 4:
             raise ValueError(
@@ -50,12 +50,11 @@ class Batches(BatchSource):
             )
         if classes.shape != (len(pixels),):
             raise ValueError(f"{len(pixels)} images need as many labels, not {tuple(classes.shape)}")
-        if (classes != classes.long()).any():
+        if (classes != given).any():
             raise ValueError("labels must be whole numbers, each a class")
-        classes = classes.long()
         if flip not in (True, False):
             raise ValueError(f"flip is True, for half of the images, or False; not {flip!r}")
-        if not isinstance(crop, Integral) or int(crop) < 0:
+        if crop < 0 or crop != int(crop):
             raise ValueError(f"crop is a padding in whole pixels, not {crop!r}")
         if {np.size(mean), np.size(std)} - {1, pixels.shape[3]}:
             raise ValueError(f"mean and std need one value, or one for each of {pixels.shape[3]} channels")
@@ -63,7 +62,7 @@ class Batches(BatchSource):
             raise ValueError(f"mean must be finite and std above 0, not {mean} and {std}")
         super().__init__(Order(len(pixels), batch_size, seed, rank, ranks, micro_batches, steps), device)
         self._pixels = Pixels(self.device, mean, std)
-        self._crop, self._flip, self._resident = crop, bool(flip), resident
+        self._crop, self._flip, self._resident = int(crop), bool(flip), resident
         self._images, self._labels = pixels, classes
         if resident:
             self._images, self._labels = pixels.contiguous().to(self.device), classes.to(self.device)
