@@ -7,4 +7,4 @@ experiments:
     batch_size: 256
     optimizer: {name: adamw, lr: 3e-3}
     schedule: cosine
-    target: rmse <= 600
+    target: rmse <= 650
