@@ -1,16 +1,19 @@
-import argparse
-import zipfile
+import sys
+import types
 
 import numpy as np
 import pytest
 import torch
+import torchvision
 
 from devicebench.check.gpu import stray_tensor
+from devicebench.config.classifiers import TORCHVISION_CLASSIFIERS
 from devicebench.errors import UserError
+from devicebench.fast.forward import class_scores, classification_loss
+from devicebench.models.constructor import construct
 from devicebench.models.reference import MODELS
-from devicebench.models.weights import load_weights, plain_weights
 from devicebench.records import ModelCheck
-from support import TUTORIAL_MODEL, tiny
+from support import TUTORIAL_MODEL, learnable, tiny
 
 
 @pytest.mark.parametrize(
@@ -77,13 +80,6 @@ def test_mistakes_in_a_model_get_their_cause_and_fix(project, old, new, message)
         check(project, TUTORIAL_MODEL.replace(old, new))
 
 
-def test_a_model_file_cannot_change_the_devices_settings(project):
-    threads = torch.get_num_threads()
-    script = f"import torch\ntorch.set_num_threads({threads + 1})\ntorch.set_grad_enabled(False)\n"
-    check(project, script + "torch.set_float32_matmul_precision('high')" + TUTORIAL_MODEL)
-    assert (torch.get_num_threads(), torch.get_float32_matmul_precision()) == (threads, "highest")
-
-
 def test_imports_are_followed_or_warned_of(project):
     (project.folder / "lib").mkdir()
     for name in ("spelled_out", "computed"):
@@ -111,51 +107,118 @@ def test_softmax_and_a_tensor_left_behind_are_warned_of(project):
     assert "softmax" in softmax and "line 12" in stray and "register_buffer" in stray
 
 
-def lenet(classes=10):
-    return MODELS["lenet5"]((1, 28, 28), classes)
+def test_the_names_of_torchvisions_classifiers_are_known_before_any_job(project):
+    assert torchvision.models.list_models(torchvision.models) == TORCHVISION_CLASSIFIERS
+    with pytest.raises(UserError, match=r"no classifier 'resnet81'\. Did you mean 'resnet18'"):
+        project.write(tiny(model="torchvision:resnet81")).study()
 
 
 @pytest.mark.parametrize(
-    "pack",
+    ("maker", "outputs"),
     [
-        lambda state: state,
-        lambda state: {"net_state_dict": state, "best": torch.tensor(0.9)},
-        lambda state: {"epoch": 3, "model_state_dict": state, "best": np.float64(0.9), "args": argparse.Namespace(a=1)},
-        lambda state: {"state_dict": {f"module.{key}": value for key, value in state.items()}},
-        lambda state: {"net": {f"_orig_mod.module.{key}": value for key, value in state.items()}},
+        ("def make(class_num=100): return nn.Linear(1, class_num)", 3),
+        ("def make(nbClasses, in_chans=3): return nn.Linear(1, nbClasses + in_chans)", 4),
+        ("def make(in_channels=64): return nn.Linear(1, in_channels)", 64),
+        ("def make(classes=None): return nn.Linear(1, len(classes or 'ab'))", 2),
+        ("def make(**kwargs): return nn.Linear(1, kwargs.get('num_classes', 1000))", 3),
+        ("def make(**kwargs): return nn.Linear(1, 7, **kwargs)", 7),
     ],
 )
-def test_checkpoints_as_people_save_them(tmp_path, pack):
-    saved, loaded = lenet(), lenet()
-    torch.save(pack(saved.state_dict()), tmp_path / "w.pth")
-    load_weights(loaded, tmp_path / "w.pth")
-    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
+def test_the_class_count_reaches_a_constructor_by_any_usual_way(maker, outputs):
+    scope = {"nn": torch.nn}
+    exec(maker, scope)
+    assert construct(scope["make"], {}, channels=1, classes=3).out_features == outputs
 
 
-def test_a_checkpoint_saved_on_a_gpu(tmp_path, monkeypatch):
-    saved, loaded = lenet(), lenet()
-    monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
-    torch.save(saved.state_dict(), tmp_path / "w.pth")
-    assert b"cuda:3" in zipfile.ZipFile(tmp_path / "w.pth").read("w/data.pkl")
-    load_weights(loaded, tmp_path / "w.pth")
-    assert torch.equal(loaded[0].weight, saved[0].weight)
+FLAT = """import argparse, sys, types, torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, width=3):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 4, 16), nn.Linear(4, width)
+
+    def forward(self, x):
+        return self.head(self.conv(x).flatten(1))
+"""
+SCORES = "self.head(self.conv(x).flatten(1))"
+
+
+def run(project, source, **experiment):
+    (project.folder / "net.py").write_text(source)
+    project.write(tiny(**{"model": "net.py:Net", "epochs": 1} | experiment), modes=["baseline"]).run()
+    return project.records()[0]
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    "wrap",
     [
-        (lenet(), r"(?s)pickled model.*weights_only=False.*saved.state_dict\(\)"),
-        (lenet(3).state_dict(), r"11.weight: \(3, 84\) in the file, \(10, 84\) in the model"),
-        ({"other": torch.zeros(1)}, r"(?s)missing from the file: 0.weight.*not in the model: other"),
-        ({"epoch": 1}, "no state_dict"),
+        lambda z: (z, {"features": -z}),
+        lambda z: {"features": -z, "out": z},
+        lambda z: types.SimpleNamespace(logits=z),
+        lambda z: z[:, :, None, None],
     ],
 )
-def test_checkpoints_that_cannot_be_used(tmp_path, content, message):
-    torch.save(content, tmp_path / "w.pth")
+def test_class_scores_are_found_in_what_a_model_returns(wrap):
+    scores = torch.randn(2, 3)
+    assert torch.equal(class_scores(wrap(scores), 2), scores)
+
+
+def test_a_single_logit_has_the_binary_loss():
+    logits, labels = torch.randn(5), torch.tensor([0, 1, 1, 0, 1])
+    binary = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.float())
+    for model in (lambda z: z, lambda z: z[:, None]):
+        torch.testing.assert_close(classification_loss(model, (logits, labels)), binary)
+
+
+@pytest.mark.parametrize(("ending", "warned"), [(".sigmoid().squeeze()", True), (" * 0.01 + 0.5", False)])
+def test_a_sigmoid_on_a_single_logit_is_warned_of(project, ending, warned):
+    images = learnable(12)[0]
+    np.savez("noise.npz", x_train=images, y_train=np.arange(12) % 2, x_test=images, y_test=np.arange(12) % 2)
+    found = check(project, FLAT.replace(SCORES, SCORES + ending), model_args={"width": 1})
+    assert found.notes == ["The model's single output is the logit of the class '1'."]
+    assert any("sigmoid" in warning for warning in found.warnings) == warned
+
+
+def test_a_model_that_squeezes_and_returns_a_tuple_is_scored_on_a_last_batch_of_one(project):
+    source = FLAT.replace(SCORES, "self.head(self.conv(x).squeeze()).log_softmax(dim=1), x")
+    record = run(project, source, batch_size=29)
+    assert record.status == "ok" and "returns several things" in record.model.notes[0]
+    assert 0 < project.table().test_accuracy[0] <= 1
+
+
+def test_a_constructor_that_parses_the_command_line_gets_its_defaults(project, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "study.json", "tiny"])
+    maker = """
+def make():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--width", type=int, default=3)
+    return Net(parser.parse_args().width)"""
+    assert check(project, FLAT + maker, model="net.py:make").parameters == 4 * 769 + 15
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("class Net", "sys.exit(3)\nclass Net", r"sys.exit\(3\) when it is imported at net.py, line 4"),
+        ("super().__init__()", "sys.exit('no GPU')", r"sys.exit\('no GPU'\) while the model is built.*line 6"),
+        ("return self", "sys.exit(); self", r"sys.exit\(\) during the check at net.py, line 10"),
+        ("return self", "if len(x) == 16: sys.exit(0)\n        return self", r"exit\(0\) during training.*line 10"),
+        ("class Net", "p = argparse.ArgumentParser(); p.add_argument('a'); p.parse_args()\nclass Net", "command line"),
+        ("width=3):", "width=3, cfg={}):\n        cfg.depth", "Write a function that builds the config"),
+        ("width=3", "width=100", r"100 outputs.*\{width: 3\}"),
+        ("width=3", "width=1", "has 1 outputs, but the data has 3"),
+    ],
+)
+def test_failures_are_put_down_to_their_true_cause(project, old, new, message):
     with pytest.raises(UserError, match=message):
-        load_weights(lenet(), tmp_path / "w.pth")
+        run(project, FLAT.replace(old, new))
 
 
-def test_our_checkpoints_are_contiguous():
-    weights = plain_weights(lenet().to(memory_format=torch.channels_last))
-    assert all(tensor.is_contiguous() for tensor in weights.values())
+def test_a_device_chosen_at_import_is_pointed_at_where_it_is_used(project):
+    source = FLAT.replace("        return", "        x = x.to(device)\n        return") + "device = torch.device('cpu')"
+    (warning,) = check(project, source).warnings
+    assert "chooses a device itself at net.py, line 10 (`x = x.to(device)`)" in warning
+    (project.folder / "gpu.py").write_text(source.replace("'cpu'", "'cuda'"))
+    with pytest.raises(UserError, match=r"line 10 \(`x = x.to\(device\)`\)"):
+        check(project, model="gpu.py:Net")

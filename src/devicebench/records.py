@@ -111,8 +111,8 @@ class ModelCheck(Stored):
         found = []
         if self.ends_in_softmax:
             found.append(
-                "The model ends in softmax, which cross-entropy applies again, so it learns slowly. "
-                "Return the scores from before the softmax."
+                "The model ends in softmax or a sigmoid, which cross-entropy applies again, so it learns slowly. "
+                "Return the scores from before it."
             )
         if self.cuda_problem:
             found.append(self.cuda_problem)

@@ -1,5 +1,6 @@
 """What only an image classifier can get wrong."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +8,15 @@ import torch
 from torch import nn
 
 from devicebench.check.passes import Example, inspect_passes
-from devicebench.errors import UserError, brief, is_out_of_memory, known_fix
+from devicebench.errors import UserError, brief, is_out_of_memory
 from devicebench.fast.forward import class_scores
-from devicebench.models.user_file import user_line
+from devicebench.models.constructor import parameters_set_to
+from devicebench.models.user_file import find_in_file, fix_for, user_line
 from devicebench.records import ModelCheck
 from devicebench.workload.classifier import Classifier
 
 MISFIT_FIX = "Set the dataset's size and channels to what the model expects, or change its layers."
+RESHAPING = re.compile(r"View|Reshape|[Ss]queeze|Select|ConstantPad|Clone")
 
 
 def check_classifier(task: Classifier, model: nn.Module, example: Example) -> ModelCheck:
@@ -22,14 +25,15 @@ def check_classifier(task: Classifier, model: nn.Module, example: Example) -> Mo
         raise UserError(f"augment.crop is the padding, not the size, and {recipe.augment.crop} is too much. Try 4.")
     outputs = _forward(task, model.train(), images)
     scores = _scores(task, outputs, len(images))
-    _scores(task, _forward(task, model.eval(), images), len(images))
+    with torch.no_grad():
+        _scores(task, _forward(task, model.eval(), images), len(images))
     found = inspect_passes(task, model, example)
     if found.random_in_evaluation:
         raise UserError(
             f"{recipe.model} answers at random in evaluation mode, so it has no one accuracy. "
             "If it calls F.dropout, pass training=self.training."
         )
-    found.ends_in_softmax = bool((scores >= 0).all() and torch.allclose(scores.sum(1), torch.ones(1), atol=1e-4))
+    found.ends_in_softmax = _are_probabilities(scores)
     if not isinstance(outputs, torch.Tensor):
         found.notes.append("The model returns several things. Only its logits, or else the first, enter the loss.")
     if not scores[:, 0].any() and len(task.info.classes) == 2:
@@ -37,23 +41,32 @@ def check_classifier(task: Classifier, model: nn.Module, example: Example) -> Mo
     return found
 
 
+def _are_probabilities(scores: torch.Tensor) -> bool:
+    """A few values between 0 and 1 prove no sigmoid, so the operation that made them is looked up."""
+    made_by: Any = scores.grad_fn
+    while made_by and RESHAPING.search(made_by.name()):
+        made_by = made_by.next_functions[0][0]
+    if made_by and made_by.name().startswith("Sigmoid"):
+        return True
+    return bool((scores >= 0).all() and torch.allclose(scores.sum(1), torch.ones(1), atol=1e-4))
+
+
 def _misfit(task: Classifier) -> str:
     shape = f"{task.info.channels} x {task.info.height} x {task.info.width}"
     return f"{task.experiment.model} does not fit the data, whose images are {shape} (channels, height, width)"
 
 
-@torch.no_grad()
 def _forward(task: Classifier, model: nn.Module, images: torch.Tensor) -> Any:
     try:
         return model(images)
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        file = task.experiment.source_file
-        where = user_line(error, Path(file) if file else None)
+        file = Path(task.experiment.source_file) if task.experiment.source_file else None
+        where = user_line(error, file)
         if isinstance(error, RuntimeError | ValueError | AssertionError):
-            raise UserError(f"{_misfit(task)}: {brief(error)}{where}. {MISFIT_FIX}") from None
-        fix = known_fix(error) or "Mend its forward."
+            raise UserError(f"{_misfit(task)}: {brief(error)}{where}. {fix_for(error, file, MISFIT_FIX)}") from None
+        fix = fix_for(error, file, "Mend its forward.")
         raise UserError(f"{task.experiment.model} fails{where}: {brief(error)}. {fix}") from None
 
 
@@ -67,8 +80,12 @@ def _scores(task: Classifier, outputs: Any, rows: int) -> torch.Tensor:
             "Flatten with x.flatten(1)."
         )
     if scores.shape[1] != classes:
-        raise UserError(
-            f"{name} has {scores.shape[1]} outputs, but the data has {classes} classes. "
-            f"Give its last layer {classes} outputs, in the file or through model_args."
-        )
+        count = scores.shape[1] if scores[:, 0].any() else scores.shape[1] - 1  # A single logit was padded with 0.
+        fix = f"Give its last layer {classes} outputs, in the file or through model_args"
+        if (file := task.experiment.source_file) and name:
+            suspects = parameters_set_to(find_in_file(Path(file), name.rpartition(":")[2]), count)
+            fix += f", as with {{{suspects[0]}: {classes}}}" if suspects else ""
+        if not isinstance(outputs, torch.Tensor):
+            fix += ". Of the things that it returns, the class scores must come first"
+        raise UserError(f"{name} has {count} outputs, but the data has {classes} classes. {fix}.")
     return scores

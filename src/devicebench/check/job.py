@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from devicebench.check.classifier import check_classifier
-from devicebench.check.gpu import HardCodedCuda, NoCuda, stray_tensor
+from devicebench.check.gpu import OWN_DEVICE_FIX, HardCodedCuda, NoCuda, stray_tensor
 from devicebench.check.passes import example_batch
 from devicebench.check.reads import undeclared
 from devicebench.check.user_task import check_user_task, try_collating
 from devicebench.errors import UserError
 from devicebench.files import files_opened
-from devicebench.models.user_file import unfollowed_imports, user_line
+from devicebench.models.global_settings import own_settings_kept
+from devicebench.models.user_file import as_script, unfollowed_imports, user_line
 from devicebench.study.model import Study
 from devicebench.workload.classifier import Classifier
 from devicebench.workload.user_task import UserTask
@@ -20,7 +21,12 @@ def check_experiment(study: Study, name: str) -> None:
     spec = study.experiments[name]
     file = Path(spec.settings.source_file) if spec.settings.source_file else None
     try:
-        with NoCuda(), files_opened() as opened:
+        with (
+            NoCuda(),
+            files_opened() as opened,
+            own_settings_kept() as set_in_passes,
+            as_script(file, "during the check"),
+        ):
             task = open_task(study, name)
             assert isinstance(task, Classifier | UserTask)
             if isinstance(task, UserTask):
@@ -33,14 +39,17 @@ def check_experiment(study: Study, name: str) -> None:
                 else check_user_task(task, model, batch)
             )
     except HardCodedCuda as error:
-        raise UserError(
-            f"'{name}' names a GPU itself{user_line(error, file)}. devicebench moves the model and the batches to "
-            "each device: remove .cuda() and .to('cuda'), and make new tensors with device=x.device."
-        ) from None
+        raise UserError(f"'{name}' names a GPU itself{user_line(error, file)}. {OWN_DEVICE_FIX}") from None
     refuse_parts_of_one_row(task, check, devices=1)
     if file:
         check.unfollowed_imports = unfollowed_imports(file)
-        check.cuda_problem = stray_tensor(model, task.loss, batch.decoded, file)
+        with own_settings_kept(), as_script(file, "during the check"):
+            check.cuda_problem = stray_tensor(model, task.loss, batch.decoded, file)
+    if set_in_passes:
+        check.cautions.append(
+            f"The code changes {', '.join(set_in_passes)} each time it runs, which cannot be undone and so is part of "
+            "every result. Remove that, or move it to the top of the file."
+        )
     known = [*spec.reads, study.cache, study.results.resolve(), *study.weights_caches().values()]
     if spec.settings.task and (unlisted := undeclared(opened, known)):
         check.cautions.append(

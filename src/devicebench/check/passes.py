@@ -13,7 +13,7 @@ from devicebench.fast.nested import copied
 from devicebench.fast.order import Order
 from devicebench.fast.randomness import host_generators
 from devicebench.fast.updates import Updates
-from devicebench.models.adapt import notes_on
+from devicebench.models.adapt import cautions_on, notes_on
 from devicebench.records import ModelCheck
 from devicebench.workload.predict import Predictor
 from devicebench.workload.task import Task, spread_over
@@ -56,6 +56,7 @@ def inspect_passes(task: Task, model: nn.Module, example: Example) -> ModelCheck
         has_batch_norm=any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()),
         has_convolutions=any(parameter.ndim == 4 for parameter in model.parameters()),
         notes=list(notes_on(model)),
+        cautions=list(cautions_on(model)),
         has_unused_parameters=any(parameter.grad is None for parameter in trainable),
     )
     with torch.no_grad():

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_va
 
 from devicebench.config import spellings
 from devicebench.config.base import Count, Fraction, Name, PositiveAmount, PositiveCount, Section
+from devicebench.config.classifiers import TORCHVISION_CLASSIFIERS
 from devicebench.config.optimizer import Optimizer, Schedule
 from devicebench.config.spellings import choice, distinct, listed, words
 from devicebench.errors import suggest
@@ -78,6 +79,8 @@ class Recipe(Section):
     """The files and folders that the task reads."""
     weights: str | None = None
     """A checkpoint to start from."""
+    weights_key: str | None = None
+    """Which of the checkpoint's sets of weights, as in state_dict_ema."""
     epochs: Count | None = None
     """By default 10, unless steps is set."""
     steps: PositiveCount | None = None
@@ -107,6 +110,8 @@ class Recipe(Section):
     def _model_form(cls, text: str) -> str:
         text = text.strip()
         source, _, name = text.rpartition(":")
+        if source.lower() == "torchvision" and name.strip().lower() not in TORCHVISION_CLASSIFIERS:
+            raise ValueError(f"torchvision has no classifier '{name}'. {suggest(name, TORCHVISION_CLASSIFIERS)}")
         if source.lower() in ("torchvision", "timm") and name.strip():
             return f"{source.lower()}:{name.strip().lower()}"
         if source.endswith(".py") and name.strip().isidentifier():
@@ -141,6 +146,8 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _has_one_start(self) -> Self:
+        if self.weights_key is not None and not self.weights:
+            raise ValueError("weights_key chooses among a checkpoint's entries. Add weights, or remove it.")
         if not self.model:
             return self
         if self.pretrained and not self.model.startswith(("torchvision:", "timm:")):

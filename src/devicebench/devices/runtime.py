@@ -14,6 +14,7 @@ import torch
 from devicebench.config.settings import Device
 from devicebench.devices import diagnosis, hardware
 from devicebench.devices.clock import clock
+from devicebench.devices.precision import fp32_precision, set_fp32_precision, use_full_fp32
 from devicebench.errors import UserError, brief
 from devicebench.files import read_optional
 from devicebench.records import Hardware
@@ -133,9 +134,9 @@ def _require_gpus(name: str, indices: list[int], gpus: hardware.Gpus) -> None:
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """True fp32 on GPUs, whose convolutions keep only 10 bits of mantissa by default."""
-    before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    before = fp32_precision()
+    use_full_fp32()
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
+        set_fp32_precision(before)

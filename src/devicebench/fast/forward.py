@@ -11,6 +11,7 @@ from devicebench.fast.rewrite import REWRITES, ViewsAsReshapes, rewritten
 from devicebench.techniques import StepsAside
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+SCORE_KEYS = ("logits", "logit", "scores", "out", "output", "pred", "preds")
 
 Loss = Callable[[nn.Module, Any], torch.Tensor]
 Wrap = Callable[[nn.Module], nn.Module]
@@ -18,12 +19,18 @@ Wrap = Callable[[nn.Module], nn.Module]
 
 def class_scores(outputs: Any, rows: int) -> Any:
     """A row of scores per image, from what classifiers return: logits, the first of several, or a single logit."""
+    outputs = getattr(outputs, "logits", outputs)
     while isinstance(outputs, tuple | list | Mapping) and outputs:
-        outputs = outputs.get("logits", next(iter(outputs.values()))) if isinstance(outputs, Mapping) else outputs[0]
+        if isinstance(outputs, Mapping):
+            outputs = outputs[next((key for key in SCORE_KEYS if key in outputs), next(iter(outputs)))]
+        else:
+            outputs = outputs[0]
     if not isinstance(outputs, torch.Tensor):
         return outputs
     if outputs.ndim < 2 and (rows == 1 or outputs.shape == (rows,)):  # The model ends in squeeze().
         outputs = outputs.reshape(rows, -1)
+    elif outputs.ndim == 4 and outputs.shape[2:] == (1, 1):  # It ends in global pooling.
+        outputs = outputs.flatten(1)
     return nn.functional.pad(outputs, (1, 0)) if outputs.shape == (rows, 1) else outputs
 
 

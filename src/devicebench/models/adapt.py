@@ -10,7 +10,7 @@ from devicebench.errors import UserError
 from devicebench.models.reference import Shape
 
 OUTPUT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-NOTES = "_devicebench_notes"
+NOTES, CAUTIONS = "_devicebench_notes", "_devicebench_cautions"
 
 
 def add_note(model: nn.Module, sentence: str) -> None:
@@ -22,6 +22,24 @@ def notes_on(model: nn.Module) -> list[str]:
     return getattr(model, NOTES, [])
 
 
+def add_caution(model: nn.Module, sentence: str) -> None:
+    setattr(model, CAUTIONS, [*cautions_on(model), sentence])
+
+
+def cautions_on(model: nn.Module) -> list[str]:
+    """What was found while this model was built, and may make its results wrong."""
+    return getattr(model, CAUTIONS, [])
+
+
+def note_undone(model: nn.Module, settings: list[str]) -> None:
+    if settings:
+        add_note(model, undone_text(settings))
+
+
+def undone_text(settings: list[str]) -> str:
+    return f"The file's changes to these global settings were undone: {', '.join(dict.fromkeys(settings))}."
+
+
 def last_layers(model: Any, shape: Shape) -> list[nn.Module]:
     """Those that give the class scores. Unless the model names them, an image shows which layer runs last."""
     if hasattr(model, "get_classifier"):
@@ -31,7 +49,7 @@ def last_layers(model: Any, shape: Shape) -> list[nn.Module]:
     layers = [module for module in model.modules() if isinstance(module, OUTPUT_LAYERS)]
     hooks = [layer.register_forward_hook(lambda layer, *_: called.append(layer)) for layer in layers]
     with torch.no_grad():
-        model.eval()(torch.zeros(1, *shape))
+        model.eval()(torch.zeros(2, *shape))
     for hook in hooks:
         hook.remove()
     return called[-1:]

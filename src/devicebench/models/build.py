@@ -1,8 +1,6 @@
 """From an experiment's `model` to a module on the CPU."""
 
-import inspect
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,26 +9,36 @@ from devicebench.config.experiment import Normalize, Recipe
 from devicebench.errors import UserError, brief, known_fix
 from devicebench.fast.randomness import seed_everything
 from devicebench.models import zoo
-from devicebench.models.adapt import add_note, freeze_backbone
+from devicebench.models.adapt import add_note, freeze_backbone, note_undone
+from devicebench.models.constructor import construct
 from devicebench.models.global_settings import own_settings_kept
-from devicebench.models.reference import MODELS, Shape
-from devicebench.models.user_file import find_in_file, user_line
+from devicebench.models.reference import MODELS
+from devicebench.models.user_file import as_script, find_in_file, fix_for, import_file, user_line
 from devicebench.models.weights import load_weights
 from devicebench.records import DatasetInfo
 
 
-@own_settings_kept()
 def build_model(recipe: Recipe, data: DatasetInfo, seed: int) -> nn.Module:
     """Initial weights are drawn on the CPU, so a seed gives the same ones for every device and mode."""
+    file = Path(recipe.source_file) if recipe.source_file else None
+    with own_settings_kept() as undone, as_script(file, "while the model is built"):
+        model = _built(recipe, file, data, seed)
+    if "the default dtype" in undone:
+        model.float()
+    if file:
+        note_undone(model, import_file(file).undone + undone)
+    return model
+
+
+def _built(recipe: Recipe, file: Path | None, data: DatasetInfo, seed: int) -> nn.Module:
     shape, classes = (data.channels, data.height, data.width), len(data.classes)
     assert recipe.model
     source, _, name = recipe.model.rpartition(":")
-    file = Path(source) if recipe.source_file else None
     constructor = find_in_file(file, name) if file else None
     seed_everything(seed)
     try:
         if constructor:
-            model = _from_user(constructor, recipe.model_args, shape, classes)
+            model = construct(constructor, recipe.model_args, data.channels, classes)
         elif source:
             model = zoo.from_zoo(recipe, shape, classes)
         else:
@@ -39,11 +47,13 @@ def build_model(recipe: Recipe, data: DatasetInfo, seed: int) -> nn.Module:
             raise UserError(f"{recipe.model} gives a {type(model).__name__}. It must give a torch.nn.Module.")
         if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
             with torch.no_grad():
-                model.eval()(torch.zeros(1, *shape))
+                model.eval()(torch.zeros(2, *shape))
         if recipe.pretrained:
             _note_published(model, recipe, data)
         if recipe.weights:
-            load_weights(model, Path(recipe.weights), new_last_layer=recipe.trains)
+            load_weights(
+                model, Path(recipe.weights), recipe.weights_key, new_last_layer=recipe.trains, classes=data.classes
+            )
         if recipe.freeze:
             freeze_backbone(model, shape)
     except UserError:
@@ -57,21 +67,9 @@ def build_model(recipe: Recipe, data: DatasetInfo, seed: int) -> nn.Module:
         fix = "Raise the dataset's size." if small else "Check model_args, which its constructor is called with."
         raise UserError(
             f"{recipe.model} cannot be built for {data.height} x {data.width} images"
-            f"{user_line(error, file)}: {brief(error)}. {fix}"
+            f"{user_line(error, file)}: {brief(error)}. {fix_for(error, file, fix)}"
         ) from None
     return model.train()
-
-
-def _from_user(constructor: Any, arguments: dict[str, Any], shape: Shape, classes: int) -> Any:
-    """Arguments with the usual names for the dataset's classes and channels are filled in."""
-    if isinstance(constructor, nn.Module):
-        raise UserError("name the model's class, or a function that returns it, so that each run starts afresh.")
-    usual = {"num_classes": classes, "n_classes": classes, "in_channels": shape[0]}
-    accepted = inspect.signature(constructor).parameters
-    # A default for in_channels is often the width of some inner layer, so it is left alone.
-    if "in_channels" in accepted and accepted["in_channels"].default not in (inspect.Parameter.empty, 1, 3):
-        del usual["in_channels"]
-    return constructor(**({key: value for key, value in usual.items() if key in accepted} | arguments))
 
 
 def _note_published(model: nn.Module, recipe: Recipe, data: DatasetInfo) -> None:

@@ -1,22 +1,100 @@
 """Undoing what a user's code sets for the whole process."""
 
-from collections.abc import Iterator
+import os
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from torch import backends
+
+from devicebench.devices.precision import fp32_precision, set_fp32_precision
+
+FLAGS = {
+    "cudnn": (backends.cudnn, ("enabled", "benchmark", "deterministic")),
+    "mkldnn": (backends.mkldnn, ("enabled", "deterministic")),
+    "cuda.matmul": (
+        backends.cuda.matmul,
+        ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"),
+    ),
+}
+ATTENTION_KERNELS = ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
+VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "NVIDIA_TF32_OVERRIDE",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+)
+
+
+class Setting(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+def _default_device() -> torch.device | None:
+    """None for one that this machine lacks."""
+    try:
+        return torch.empty(0).device
+    except (RuntimeError, AssertionError):
+        return None
+
+
+def _set_default_device(device: torch.device) -> None:
+    torch.set_default_device(None if device.type == "cpu" else device)
+    if _default_device() != device:  # Older scripts choose it with the default tensor type.
+        torch.set_default_tensor_type(torch.FloatTensor)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = value
+
+
+SETTINGS = {
+    "the number of threads": Setting(torch.get_num_threads, torch.set_num_threads),
+    "gradient mode": Setting(torch.is_grad_enabled, torch.set_grad_enabled),
+    "anomaly mode": Setting(
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda modes: torch.set_anomaly_enabled(*modes),
+    ),
+    "deterministic algorithms": Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "fp32 precision (TF32)": Setting(fp32_precision, set_fp32_precision),
+    "flushing of denormals": Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+    "the default device": Setting(_default_device, _set_default_device),
+    "the default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype),
+    "the working directory": Setting(Path.cwd, os.chdir),
+    **{
+        f"{group}.{flag}": Setting(partial(getattr, owner, flag), partial(setattr, owner, flag))
+        for group, (owner, flags) in FLAGS.items()
+        for flag in flags
+    },
+    **{
+        name: Setting(getattr(backends.cuda, f"{name}_enabled"), getattr(backends.cuda, f"enable_{name}"))
+        for name in ATTENTION_KERNELS
+    },
+    **{name: Setting(partial(os.environ.get, name), partial(_set_variable, name)) for name in VARIABLES},
+}
 
 
 @contextmanager
-def own_settings_kept() -> Iterator[None]:
-    """A training script's global settings would change what a device or a mode means, unrecorded."""
-    cudnn = torch.backends.cudnn
-    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
-    flags = cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32
+def own_settings_kept() -> Iterator[list[str]]:
+    """A script's global settings would change what a device or a mode means. Afterwards the list names those undone."""
+    before = {name: setting.read() for name, setting in SETTINGS.items()}
+    undone: list[str] = []
     try:
-        with torch.enable_grad():
-            yield
+        yield undone
     finally:
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
-        torch.set_float32_matmul_precision(precision)
-        cudnn.enabled, cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = flags
+        for name, setting in SETTINGS.items():
+            if setting.read() != before[name]:
+                setting.write(before[name])
+                undone.append(name)

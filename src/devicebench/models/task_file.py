@@ -11,10 +11,11 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from devicebench.config.experiment import Recipe
-from devicebench.errors import UserError, brief, is_out_of_memory, known_fix, suggest
+from devicebench.errors import UserError, brief, is_out_of_memory, suggest
 from devicebench.fast.randomness import seed_everything
+from devicebench.models.adapt import note_undone
 from devicebench.models.global_settings import own_settings_kept
-from devicebench.models.user_file import import_file, user_line
+from devicebench.models.user_file import as_script, fix_for, import_file, user_line
 from devicebench.models.weights import load_weights
 
 FUNCTIONS = {
@@ -38,8 +39,8 @@ class TaskFile:
     def __init__(self, recipe: Recipe) -> None:
         assert recipe.task
         self.path, self._recipe = Path(recipe.task), recipe
-        with own_settings_kept():
-            module, _ = import_file(self.path)
+        module, _, undone = import_file(self.path)
+        self._undone = list(undone)
         self.unit = str(getattr(module, "UNIT", "items"))
         self.functions: dict[str, partial[Any]] = {}
         for name, given in FUNCTIONS.items():
@@ -71,21 +72,22 @@ class TaskFile:
     def running(self, what: str) -> Iterator[None]:
         """Explains a failure by its line in the user's code."""
         try:
-            yield
+            with as_script(self.path, f"during {what}"):
+                yield
         except UserError:
             raise
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             where = user_line(error, self.path) or f" in {self.path.name}"
-            fix = known_fix(error) or "Mend the file, or its args."
+            fix = fix_for(error, self.path, "Mend the file, or its args.")
             raise UserError(f"{what} fails{where}: {brief(error)}. {fix}") from None
 
-    @own_settings_kept()
     def data(self) -> tuple[Any, Any]:
         seed_everything(DATA_SEED)
-        with self.running("data()"):
+        with own_settings_kept() as undone, self.running("data()"):
             splits = self.functions["data"]()
+        self._undone += undone
         if not (isinstance(splits, tuple | list) and len(splits) == 2):
             raise UserError(f"data() of {self.path.name} must return two datasets: `return train, test`.")
         for name, split in zip(("training", "test"), splits, strict=True):
@@ -99,17 +101,19 @@ class TaskFile:
                 raise UserError(f"data() of {self.path.name} returns an empty {name} set. Check how it splits.")
         return splits[0], splits[1]
 
-    @own_settings_kept()
     def model(self, train: Any, seed: int) -> nn.Module:
         """Initial weights are drawn on the CPU, so a seed gives the same ones for every device and mode."""
         make = self.functions["model"]
         seed_everything(seed)
-        with self.running("model()"):
+        with own_settings_kept() as undone, self.running("model()"):
             model = make(train=train) if "train" in inspect.signature(make).parameters else make()
         if not isinstance(model, nn.Module):
             raise UserError(f"model() of {self.path.name} gives a {type(model).__name__}. Return a torch.nn.Module.")
+        note_undone(model, self._undone + undone)
         if self._recipe.weights:
-            load_weights(model, Path(self._recipe.weights), new_last_layer=self._recipe.trains)
+            load_weights(
+                model, Path(self._recipe.weights), self._recipe.weights_key, new_last_layer=self._recipe.trains
+            )
         return model.train()
 
 

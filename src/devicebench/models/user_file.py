@@ -4,16 +4,20 @@ import importlib.util
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
 from devicebench.errors import UserError, brief, known_fix, suggest
 from devicebench.files import digest
+from devicebench.models.adapt import undone_text
+from devicebench.models.global_settings import own_settings_kept
 from devicebench.study.code import PACKAGE, import_roots, model_sources
 
 NOT_THE_USERS = [
@@ -28,10 +32,22 @@ class StartsTraining(BaseException):
     """Not an Exception, so that the file's own `except` does not swallow it."""
 
 
+class Imported(NamedTuple):
+    module: ModuleType
+    sources: list[str]
+    """The files that came in with it."""
+    undone: list[str]
+    """The global settings that it changed."""
+
+
 def user_line(error: BaseException, model_file: Path | None) -> str:
     """Where in the user's code an error arose, as ' at file, line 3 (`code`)'."""
+    return user_line_among(traceback.extract_tb(error.__traceback__), model_file)
+
+
+def user_line_among(frames: Iterable[traceback.FrameSummary], model_file: Path | None) -> str:
     roots = import_roots(model_file) if model_file else []
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+    for frame in reversed(list(frames)):
         path = Path(frame.filename)
         installed = "site-packages" in path.parts or any(map(path.is_relative_to, NOT_THE_USERS))
         if any(map(path.is_relative_to, roots)) and not installed:
@@ -39,10 +55,38 @@ def user_line(error: BaseException, model_file: Path | None) -> str:
     return ""
 
 
+@contextmanager
+def as_script(file: Path | None, when: str, fix: str = "Remove that exit, or mend what leads to it.") -> Iterator[None]:
+    """The user's code sees an empty command line, not the job's, and its exit becomes an error that says so."""
+    try:
+        with mock.patch.object(sys, "argv", [str(file)] if file else sys.argv):
+            yield
+    except SystemExit as error:
+        if not file:
+            raise
+        where = user_line(error, file)
+        if any(frame.name in ("parse_args", "parse_known_args") for frame in traceback.extract_tb(error.__traceback__)):
+            raise UserError(
+                f"{file} needs arguments from the command line{where}, and is given none. Give each a default, or "
+                'parse them under `if __name__ == "__main__":`.'
+            ) from None
+        code = "" if error.code is None else repr(error.code)
+        raise UserError(f"{file} exits with sys.exit({code}) {when}{where}. {fix}") from None
+
+
+def fix_for(error: BaseException, file: Path | None, otherwise: str) -> str:
+    """What to do about a failure in the user's code, which may have counted on a setting that was undone."""
+    fix = known_fix(error) or otherwise
+    if isinstance(error, AttributeError) and type(error.obj) is dict:
+        fix = "A study's mappings arrive as dicts. Write a function that builds the config object from them."
+    undone = import_file(file).undone if file else []
+    return f"{fix} {undone_text(undone)}" if undone else fix
+
+
 def unfollowed_imports(file: Path) -> list[str]:
     """The user's files that importing this one loaded, but that its fingerprint does not cover."""
     followed = {path.resolve() for path in model_sources(file)}
-    loaded = {Path(name).resolve() for name in import_file(file)[1]}
+    loaded = {Path(name).resolve() for name in import_file(file).sources}
     ours = [path.resolve() for path in NOT_THE_USERS]
     return sorted(
         path.name
@@ -52,7 +96,7 @@ def unfollowed_imports(file: Path) -> list[str]:
 
 
 def find_in_file(file: Path, name: str) -> Any:
-    module, _ = import_file(file)
+    module = import_file(file).module
     if not callable(getattr(module, name, None)):
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise UserError(f"{file} has no class or function '{name}'. {suggest(name, defined) if defined else ''}")
@@ -60,8 +104,7 @@ def find_in_file(file: Path, name: str) -> Any:
 
 
 @cache
-def import_file(file: Path) -> tuple[ModuleType, list[str]]:
-    """The module, and the source files that came in with it."""
+def import_file(file: Path) -> Imported:
     before = set(sys.modules)
     beside, *above = map(str, import_roots(file))
     sys.path[:] = [beside, *sys.path, *above]
@@ -77,7 +120,8 @@ def import_file(file: Path) -> tuple[ModuleType, list[str]]:
         with (
             # What the file draws or seeds on import must not change the run's initial weights.
             torch.random.fork_rng(devices=[]),
-            mock.patch.object(sys, "argv", [str(file)]),
+            own_settings_kept() as undone,
+            as_script(file, "when it is imported", GUARD),
             # Bytecode is trusted by time and size, which an edit within a second can leave unchanged.
             mock.patch.object(sys, "dont_write_bytecode", True),
             mock.patch.object(torch.autograd, "backward", stop),
@@ -86,8 +130,8 @@ def import_file(file: Path) -> tuple[ModuleType, list[str]]:
             spec.loader.exec_module(module)
     except StartsTraining as error:
         raise UserError(f"{file} starts training when it is imported{user_line(error, file)}. {GUARD}") from None
-    except SystemExit as error:
-        raise UserError(f"{file} exits when it is imported{user_line(error, file)}. {GUARD}") from None
+    except UserError:
+        raise
     except ImportError as error:
         fix = known_fix(error) or "Mend the import, or install a version of the package that has it."
         raise UserError(
@@ -99,4 +143,4 @@ def import_file(file: Path) -> tuple[ModuleType, list[str]]:
         fix = known_fix(error) or GUARD
         raise UserError(f"{file} fails on import{user_line(error, file)}: {brief(error)}. {fix}") from None
     specs = [getattr(sys.modules[name], "__spec__", None) for name in set(sys.modules) - before]
-    return module, [each.origin for each in specs if each and each.has_location and each.origin]
+    return Imported(module, [each.origin for each in specs if each and each.has_location and each.origin], undone)

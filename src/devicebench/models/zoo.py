@@ -26,7 +26,7 @@ def expected_input(recipe: Recipe) -> ExpectedInput:
     if library == "timm":
         config = _timm_config(name, pretrained=True)
         return ExpectedInput(size=config.input_size[1:], normalize=_normalize(config))
-    transforms = _torchvision(name).get_model_weights(name).DEFAULT.transforms()
+    transforms = _torchvision().get_model_weights(name).DEFAULT.transforms()
     return ExpectedInput(size=(transforms.crop_size[0],) * 2, normalize=_normalize(transforms))
 
 
@@ -75,18 +75,15 @@ def _from_timm(name: str, recipe: Recipe, shape: Shape, classes: int) -> nn.Modu
     return timm.create_model(name, **arguments)
 
 
-def _torchvision(name: str) -> Any:
+def _torchvision() -> Any:
     from torchvision import models
 
-    classifiers = models.list_models(models)
-    if name not in classifiers:
-        raise UserError(f"torchvision has no classifier '{name}'. {suggest(name, classifiers)}")
     return models
 
 
 def _from_torchvision(name: str, recipe: Recipe, shape: Shape, classes: int) -> nn.Module:
     if recipe.pretrained:
-        model = _torchvision(name).get_model(name, **(recipe.model_args | {"weights": "DEFAULT"}))
+        model = _torchvision().get_model(name, **(recipe.model_args | {"weights": "DEFAULT"}))
         if name == "inception_v3":  # Its weights load only with the auxiliary head, which has no loss here.
             model.aux_logits, model.AuxLogits = False, None
         if classes != PUBLISHED_CLASSES:
@@ -100,7 +97,7 @@ def _from_torchvision(name: str, recipe: Recipe, shape: Shape, classes: int) -> 
             defaults["image_size"] = shape[1]
         if name == "maxvit_t":
             defaults["input_size"] = shape[1:]
-        model = _torchvision(name).get_model(name, **(defaults | recipe.model_args))
+        model = _torchvision().get_model(name, **(defaults | recipe.model_args))
     first = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
     if shape[0] == 1:  # As if the grey image were repeated in all three channels.
         first.in_channels, first.weight = 1, nn.Parameter(first.weight.detach().sum(1, keepdim=True))

@@ -1,7 +1,9 @@
 """Image classification, on a prepared dataset."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -10,13 +12,14 @@ from torch import nn
 
 from devicebench.config.experiment import Experiment, Normalize
 from devicebench.data.prepared import Prepared, Split
-from devicebench.errors import UserError
+from devicebench.errors import UserError, brief, is_out_of_memory
 from devicebench.fast import Batches
 from devicebench.fast.forward import class_scores, classification_loss
 from devicebench.fast.order import Order
 from devicebench.fast.pixels import Pixels
 from devicebench.fast.source import BatchSource
 from devicebench.models.build import build_model
+from devicebench.models.user_file import as_script, fix_for, user_line
 from devicebench.workload.pictures import PictureBatches
 from devicebench.workload.task import Assessment, Task
 
@@ -74,11 +77,26 @@ class Classifier(Task):
         return Assessment({name: mean.item() for name, mean in means.items()}, pairs)
 
     def predict(self, model: nn.Module, batch: Any) -> torch.Tensor:
-        return self.witness(model, batch).argmax(1)
+        images, _ = batch
+        return class_scores(model(images), len(images)).argmax(1)
 
     def witness(self, model: nn.Module, batch: Any) -> torch.Tensor:
         images, _ = batch
+        if len(images) == 1:  # A model that calls squeeze() would lose the batch's dimension.
+            return class_scores(model(torch.cat([images, images])), 2)[:1]
         return class_scores(model(images), len(images))
 
     def changed_predictions(self, witness: torch.Tensor, reference: torch.Tensor) -> int:
         return int((witness.argmax(1) != reference.argmax(1)).sum())
+
+    @contextmanager
+    def running(self, what: str) -> Iterator[None]:
+        file = Path(self.experiment.source_file) if self.experiment.source_file else None
+        try:
+            with as_script(file, f"during {what}"):
+                yield
+        except Exception as error:
+            where = user_line(error, file)
+            if isinstance(error, UserError) or is_out_of_memory(error) or not where:
+                raise
+            raise UserError(f"{what} fails{where}: {brief(error)}. {fix_for(error, file, 'Mend the model.')}") from None
