@@ -136,9 +136,13 @@ def test_a_study_scores_the_chosen_set_and_records_what_was_found(project):
         project.write(tiny(weights_key="ema")).study()
 
 
+def touch(name):
+    Path(name).touch()
+
+
 class Touches:
     def __reduce__(self):
-        return Path.touch, (Path("touched"),)
+        return touch, ("touched",)
 
 
 def test_nothing_that_a_file_names_is_called():
