@@ -3,6 +3,10 @@ import os
 import pytest
 import torch
 
+from devicebench.config.dataset import Dataset
+from devicebench.data.prepared import open_prepared
+from devicebench.errors import UserError
+from devicebench.prepare.convert import prepare
 from support import Project
 
 
@@ -32,3 +36,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture
+def prepared(tmp_path_factory):
+    def run(source, name="mine", **options):
+        entry = tmp_path_factory.mktemp("prepared") / "entry"
+        try:
+            prepare(name, source, Dataset(**options), entry)
+        except UserError:
+            assert [path.name for path in entry.parent.iterdir() if path.is_dir()] == []
+            raise
+        return open_prepared(entry)
+
+    return run

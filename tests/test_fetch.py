@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import hashlib
 import threading
@@ -32,12 +33,22 @@ class Mirror(BaseHTTPRequestHandler):
         body = (others | {"repacked": gzip.compress(CONTENT, 1, mtime=5)}).get(kind, PACKED)
         start = 0 if kind == "rangeless" else start
         self.send_response(206 if start else 200)
-        self.send_header("Content-Length", str(len(body) - start))
+        if kind != "unmeasured":
+            self.send_header("Content-Length", str(len(body) - start))
         self.end_headers()
-        short = kind in ("cut", "stall") or (kind in ("once", "rangeless") and tries == 1)
+        if kind in ("trickle", "slow") and not start:
+            return self.trickle(body, 10 if kind == "trickle" else 1000)
+        short = kind in ("cut", "stall") or (kind in ("once", "rangeless", "unmeasured") and tries == 1)
         self.wfile.write(body[start : start + 30_000] if short else body[start:])
         if kind == "stall":
             self.server.over.wait(10)
+
+    def trickle(self, body, step):
+        with contextlib.suppress(OSError):
+            for start in range(0, 100 * step, step):
+                self.wfile.write(body[start : start + step])
+                self.server.over.wait(0.05)
+            self.server.seen.append(("outlasted", 0))
 
     def log_message(self, *_):
         pass
@@ -60,17 +71,24 @@ def fetch(server, tmp_path, *kinds, checksums=CHECKSUMS):
     return (tmp_path / "entry" / "data.gz").read_bytes()
 
 
-@pytest.mark.parametrize("bad", ["403", "404", "503", "stall", "cut", "html", "wrong"])
+@pytest.mark.parametrize("bad", ["403", "404", "503", "stall", "trickle", "cut", "html", "wrong"])
 def test_a_bad_mirror_gives_way_to_the_next(server, tmp_path, bad):
     assert fetch(server, tmp_path, bad, "good") == PACKED
     assert server.seen == [(bad, 0), ("good", 0)]
     assert [path.name for path in tmp_path.rglob("*data*")] == ["data.gz"]
 
 
-@pytest.mark.parametrize(("kind", "second_start"), [("once", 30_000), ("rangeless", 30_000), ("flaky", 0)])
+@pytest.mark.parametrize(
+    ("kind", "second_start"), [("once", 30_000), ("rangeless", 30_000), ("unmeasured", 30_000), ("flaky", 0)]
+)
 def test_a_lone_mirror_is_retried_and_resumed(server, tmp_path, kind, second_start):
     assert fetch(server, tmp_path, kind) == PACKED
     assert server.seen == [(kind, 0), (kind, second_start)]
+
+
+def test_a_slow_mirror_is_resumed_if_no_other_has_the_file(server, tmp_path):
+    assert fetch(server, tmp_path, "slow", "404") == PACKED
+    assert [(kind, start > 0) for kind, start in server.seen] == [("slow", False), ("404", False), ("slow", True)]
 
 
 def test_content_counts_not_its_wrapper(server, tmp_path):

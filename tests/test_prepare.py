@@ -17,30 +17,14 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
-from devicebench.config.settings import Dataset
 from devicebench.data.prepared import open_prepared
 from devicebench.data.sources import IDX_FILES, SAMPLE
 from devicebench.errors import UserError
 from devicebench.fast import Batches
-from devicebench.prepare import folders
-from devicebench.prepare.convert import prepare
+from devicebench.prepare import images as image_files
 from devicebench.prepare.idx import read_array
 from devicebench.records import DatasetInfo
 from support import idx_bytes, learnable, write_folders
-
-
-@pytest.fixture
-def prepared(tmp_path_factory):
-    def run(source, name="mine", **options):
-        entry = tmp_path_factory.mktemp("prepared") / "entry"
-        try:
-            prepare(name, source, Dataset(**options), entry)
-        except UserError:
-            assert [path.name for path in entry.parent.iterdir() if path.is_dir()] == []
-            raise
-        return open_prepared(entry)
-
-    return run
 
 
 def test_the_sample_is_balanced(prepared):
@@ -206,7 +190,7 @@ def test_every_kind_of_image(prepared, tmp_path, name, image, options, top_right
 
 
 def test_unreadable_images_are_all_listed_or_skipped(prepared, tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "MAX_PIXELS", 10_000)
+    monkeypatch.setattr(image_files, "MAX_PIXELS", 10_000)
     write_folders(tmp_path / "train")
     write_folders(tmp_path / "test", seed=1)
     (tmp_path / "train/cat/text.jpg").write_text("not an image")

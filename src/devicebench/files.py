@@ -1,5 +1,6 @@
 """Writing files whole or not at all, locking, and digests."""
 
+import errno
 import hashlib
 import json
 import os
@@ -14,13 +15,22 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from devicebench.errors import UserError
+
+OTHER_CACHE = "name another folder in the study's cache key or in DEVICEBENCH_CACHE"
+
 
 @contextmanager
 def scratch_database() -> Iterator[sqlite3.Connection]:
     """For lists that grow with a dataset. It lives in a temporary file, and keeps 256 KB of it in memory."""
     with closing(sqlite3.connect("")) as db:
         db.execute("pragma cache_size = -256")
-        yield db
+        try:
+            yield db
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                raise
+            raise UserError("the folder for temporary files is full. Free some space, or set TMPDIR.") from None
 
 
 def absolute(path: str) -> Path:
@@ -72,7 +82,35 @@ def locked(path: Path, what: str) -> Iterator[bool]:
 
 @contextmanager
 def cache_entry(final: Path) -> Iterator[Path | None]:
+    """A `whole_folder` at CACHE/KIND/KEY, with errors that name the cache."""
+    cache = final.parent.parent
+    try:
+        with whole_folder(final) as draft:
+            yield draft
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise UserError(
+                f"the cache {cache} is full ({error.strerror}). Free some space there, or {OTHER_CACHE}."
+            ) from None
+        if error.errno in (errno.EACCES, errno.EROFS) and not is_writable(final.parent):
+            raise UserError(
+                f"the cache {cache} is read-only and lacks {final.relative_to(cache)}. "
+                f"Have its owner run this study once, or {OTHER_CACHE}."
+            ) from None
+        raise
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether files can be made in it, once it is made itself."""
+    return os.access(next(each for each in [folder, *folder.parents] if each.exists()), os.W_OK)
+
+
+@contextmanager
+def whole_folder(final: Path) -> Iterator[Path | None]:
     """Yield a folder that is renamed to `final` once filled, or None if `final` is there already."""
+    if final.exists():  # It is whole, and a read-only folder could not take the lock.
+        yield None
+        return
     with locked(final.with_name(f".{final.name}.lock"), str(final)):
         if final.exists():
             yield None

@@ -53,6 +53,8 @@ class DatasetInfo(Stored):
     """Of prepared images or, with no classes and no sizes, of what a task file's `data` returns."""
 
     classes: list[str] = []
+    label_numbers: list[int] = []
+    """Each class's number in the original files, where those skip some, as labels that start at 1 do."""
     height: int = 0
     width: int = 0
     channels: int = 0

@@ -2,13 +2,13 @@
 
 import re
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from devicebench.config import spellings
-from devicebench.config.base import Amount, Count, Name, PositiveAmount, PositiveCount, Seconds, Section
+from devicebench.config.base import Amount, Count, Name, PositiveCount, Seconds, Section
+from devicebench.config.dataset import Dataset, WebAddress
 from devicebench.config.experiment import Experiments, Modes
 from devicebench.config.spellings import choice, listed
 from devicebench.errors import suggest
@@ -17,13 +17,6 @@ BUILT_IN_DATASETS = ("sample", "mnist", "fashion-mnist", "cifar10", "cifar100")
 GPU_NAME = re.compile(
     r"^(?!.*cpu).*(gpu|cuda|nvidia|geforce|quadro|tesla|[rg]tx|\b([abhlpv]\d0+|[lt]4(?!\d)|[2-5]0[5-9]0))"
 )
-
-
-def _web_address(url: str) -> str:
-    parts = urlsplit(url.strip())
-    if parts.scheme not in ("http", "https") or not parts.netloc:
-        raise ValueError(f"'{url}' is not an http or https address. For a folder on disk, use path instead.")
-    return url.strip().rstrip("/") + "/"
 
 
 def _scheduler_word(text: str) -> str:
@@ -103,40 +96,6 @@ class Device(Section):
         return self.count if self.parallel == "ddp" else 1
 
 
-class Dataset(Section):
-    path: str | None = None
-    """A local copy. Its format is recognised from what is there."""
-    mirrors: Annotated[list[Annotated[str, AfterValidator(_web_address)]], BeforeValidator(listed)] = []
-    """Folders on the web to try before the public mirrors."""
-    public_mirrors: bool = True
-    timeout: Seconds = 30.0
-    """How long a mirror may stay silent."""
-    size: tuple[PositiveCount, PositiveCount] | None = None
-    """One side, or height and width."""
-    channels: Annotated[Literal[1, 3], BeforeValidator(lambda value: int(choice("1", "3")(value)))] | None = None
-    test_fraction: Annotated[float, Field(gt=0, lt=1), BeforeValidator(spellings.share)] = 0.2
-    """The share of each class to hold out when the data has no test split."""
-    split_seed: Count = 0
-    skip_unreadable: bool = False
-    max_unpacked_gb: PositiveAmount = 100.0
-
-    @classmethod
-    def expand(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
-
-    @field_validator("size", mode="before")
-    @classmethod
-    def _two_sides(cls, value: Any) -> Any:
-        sides = re.split(r"\s*[x,]\s*", value.lower()) if isinstance(value, str) else listed(value)
-        return [*sides, *sides] if len(sides) == 1 else sides
-
-    @model_validator(mode="after")
-    def _has_a_source(self) -> Self:
-        if not (self.path or self.mirrors or self.public_mirrors):
-            raise ValueError("with public_mirrors: false there is nowhere to get it. Add mirrors or a path.")
-        return self
-
-
 def _package(text: str) -> str:
     try:
         requirement = Requirement(text)
@@ -160,7 +119,7 @@ class Container(Section):
     torch_build: Annotated[str, Field(pattern=r"^(default|cpu|cu\d+)$")] = "default"
     """default, cpu, or a CUDA build such as cu126."""
     bootstrap: Annotated[Literal["docker", "debootstrap"], BeforeValidator(choice("docker", "debootstrap"))] = "docker"
-    mirror: Annotated[str, AfterValidator(_web_address)] | None = None
+    mirror: WebAddress | None = None
     """Debian's mirror for debootstrap. By default the host's."""
 
 

@@ -28,6 +28,16 @@ def subfolders(folder: Path) -> list[Path]:
         return sorted(Path(entry) for entry in entries if entry.is_dir() and not is_junk(entry.name))
 
 
+def other_files(folder: Path) -> list[Path]:
+    """The files of a folder, but for images, of which there may be millions."""
+    with os.scandir(folder) as entries:
+        return sorted(
+            Path(entry)
+            for entry in entries
+            if not entry.name.lower().endswith(IMAGE_SUFFIXES) and entry.is_file() and not is_junk(entry.name)
+        )
+
+
 def unordered_files(folder: str, suffixes: Suffixes = IMAGE_SUFFIXES, above: tuple[str, ...] = ()) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in above:  # A link that leads back up.

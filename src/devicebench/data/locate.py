@@ -2,27 +2,20 @@
 
 import os
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from devicebench.data.listing import IMAGE_SUFFIXES, content_digest, is_junk, subfolders, unordered_files
+from devicebench.config.dataset import BY_FOLDERS, Dataset
+from devicebench.data import layouts
+from devicebench.data.listing import content_digest, other_files, subfolders, unordered_files
+from devicebench.data.names import by_split
 from devicebench.data.sources import IDX_FILES
+from devicebench.data.tables import holds_pixels, tables_in, tables_naming
 from devicebench.errors import UserError
-from devicebench.files import digest
+from devicebench.files import absolute, digest
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-# A word of a folder's name that makes it a split. A test split is preferred to a validation split.
-SPLIT_WORDS = {
-    split: re.compile(f"(?:{words})(?:set|data|images?|集)?")
-    for split, words in [
-        ("train", "train|training|训练"),
-        ("test", "test|testing|测试"),
-        ("validation", "val|valid|validation|validate|eval|dev|holdout|验证"),
-    ]
-}
+IDX_NAME = re.compile(r"(.*?)[-_]?(train|t10k|test)-((?:images-idx3|labels-idx1)-ubyte)")
 CIFAR_FILES = [
     ["batches.meta", "test_batch", *(f"data_batch_{number}" for number in range(1, 6))],
     ["meta", "test", "train"],
@@ -52,70 +45,120 @@ USUAL_PLACES = {
 class Located:
     format: str
     paths: list[Path]
-    """All that is read, in the order that the format's reader expects."""
+    """What is read, in the order that the format's reader expects."""
+    tables: list[Path] = field(default_factory=list)
+    """Files that label the images."""
+    pattern: str | None = None
 
 
-def locate(name: str, path: Path) -> Located:
+def locate(name: str, path: Path, options: Dataset) -> Located:
     if not path.exists():
         raise UserError(f"datasets.{name}.path: {path} does not exist. Relative paths start at {Path.cwd()}.")
-    if found := _recognise(name, path, depth=0):
+    if options.label_files or options.pattern:
+        return _as_told(name, path, options)
+    try:
+        found = _recognise(name, path, options, depth=0)
+    except layouts.NoClassesError:
+        if found := _guess_labels(path, options):
+            return found
+        raise
+    if found := found or _guess_labels(path, options):
         return found
     raise UserError(
         f"datasets.{name}.path: found no dataset at {path}. It should hold train/CLASS/* and test/CLASS/* "
         "image folders, two or more class folders, the four IDX files, CIFAR's batches or a torchvision "
-        "root, or be an .npz file, a zip or a tar."
+        f"root, or be an .npz file, a CSV file of pixels, a zip or a tar. {layouts.OTHER_LABELS}"
     )
 
 
-def local_content(name: str, source: Path, cache: Path) -> str:
+def with_absolute_labels(options: Dataset) -> Dataset:
+    """A name that is no file here stays as it is, and is looked for inside the dataset."""
+    found = {file: str(absolute(file)) for file in options.label_files if absolute(file).is_file()}
+    return options.model_copy(update={"labels": [found.get(file, file) for file in options.labels]})
+
+
+def local_content(name: str, source: Path, options: Dataset, cache: Path) -> str:
     try:
-        paths = locate(name, source).paths
-        return digest(content_digest(paths, cache), [path.name for path in paths[1:]])
+        found = locate(name, source, options)
+        paths = found.paths + found.tables
+        # A name can decide a split.
+        names = [path.name for path in paths[1:]] + [Path(file).name for file in options.labels]
+        return digest(content_digest(paths, cache), names)
     except OSError as error:
         raise UserError(f"datasets.{name}.path: cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _recognise(name: str, path: Path, depth: int) -> Located | None:
+def _is_archive(path: Path) -> bool:
+    return path.is_file() and path.name.lower().endswith(ARCHIVE_SUFFIXES)
+
+
+def _as_told(name: str, path: Path, options: Dataset) -> Located:
+    if _is_archive(path):
+        return Located("archive", [path], [Path(file) for file in options.label_files if Path(file).is_file()])
+    if path.is_file() or not next(unordered_files(str(path)), None):
+        raise UserError(f"datasets.{name}.path: {path} holds no image files. Give their folder, or its zip or tar.")
+    tables = []
+    for file in options.label_files:
+        places = [folder / file for folder in layouts.wrappers(path)]
+        table = next(filter(Path.is_file, places), None)
+        if table is None:
+            raise UserError(f"datasets.{name}.labels: there is no file {file} in {Path.cwd()} or in {path}.")
+        tables.append(table)
+    return Located("images", [path], tables, options.pattern)
+
+
+def _guess_labels(path: Path, options: Dataset) -> Located | None:
+    """For images whose folders are not their classes."""
+    if path.is_file() or BY_FOLDERS in options.labels:
+        return None
+    around = layouts.wrappers(path)
+    nearby = [table for folder in [*around, *subfolders(around[-1])] for table in tables_in(folder)]
+    if tables := tables_naming(nearby, path):
+        return Located("images", [path], tables)
+    return Located("images", [path], pattern=layouts.NUMBERED) if layouts.names_hold_classes(path) else None
+
+
+def _recognise(name: str, path: Path, options: Dataset, depth: int) -> Located | None:
     if path.is_file():
-        if path.name.lower().endswith(ARCHIVE_SUFFIXES):
+        if _is_archive(path):
             return Located("archive", [path])
+        if depth == 0 and holds_pixels(path):
+            return Located("pixel table", [path])
         return Located("npz", [path]) if path.suffix.lower() == ".npz" else None
     usual = [path / place for place in USUAL_PLACES.get(name, []) if (path / place).exists()]
     for place in usual:
-        if found := _recognise(name, place, depth + 1):
+        if found := _recognise(name, place, options, depth + 1):
             return found
-    for recogniser in RECOGNISERS:
-        if found := recogniser(path):
-            return found
+    if found := _idx(name, path) or _cifar(path) or _folders(path, options):
+        return found
     # A wrapper: one folder or archive, perhaps with a README beside it.
-    inner = subfolders(path) or [file for file in _files(path) if _recognise(name, file, depth)]
-    nested = [found for item in inner if depth < 6 and (found := _recognise(name, item, depth + 1))]
+    inner = subfolders(path) or other_files(path)
+    nested = [found for item in inner if depth < 6 and (found := _recognise(name, item, options, depth + 1))]
     if len(nested) > 1:
-        options = ", ".join(str(os.path.commonpath(found.paths)) for found in nested)
+        places = ", ".join(str(os.path.commonpath(found.paths)) for found in nested)
         raise UserError(
-            f"datasets.{name}.path: {path} holds several datasets. Point it at one of: {options}. "
+            f"datasets.{name}.path: {path} holds several datasets. Point it at one of: {places}. "
             "If they are the splits of one, unpack them into train/ and test/."
         )
-    return nested[0] if nested else None
+    return nested[0] if nested else _pixel_tables(path)
 
 
-def _files(folder: Path) -> list[Path]:
-    """The files of a folder, but for images, of which there may be millions."""
-    with os.scandir(folder) as entries:
-        return sorted(
-            Path(entry)
-            for entry in entries
-            if not entry.name.lower().endswith(IMAGE_SUFFIXES) and entry.is_file() and not is_junk(entry.name)
-        )
-
-
-def _idx(folder: Path) -> Located | None:
-    # Unpacking tools turn train-images-idx3-ubyte.gz into train-images.idx3-ubyte.
-    files = {file.name.lower().removesuffix(".gz").replace(".", "-"): file for file in _files(folder)}
-    missing = [name for name in IDX_FILES if name not in files]
-    if 0 < len(missing) < len(IDX_FILES):
+def _idx(name: str, folder: Path) -> Located | None:
+    sets: dict[str, dict[str, Path]] = {}
+    for file in other_files(folder):
+        # Unpacking tools turn train-images-idx3-ubyte.gz into train-images.idx3-ubyte.
+        if match := IDX_NAME.fullmatch(file.name.lower().removesuffix(".gz").replace(".", "-")):
+            prefix, split, kind = match.groups()
+            sets.setdefault(prefix, {})[f"{split.replace('test', 't10k')}-{kind}"] = file
+    if not sets:
+        return None
+    files = sets.get(name.lower()) or sets.get("")
+    if not files and len(sets) > 1:
+        raise UserError(f"{folder} holds several sets of IDX files. Name the dataset as one of: {', '.join(sets)}.")
+    files = files or next(iter(sets.values()))
+    if missing := [each for each in IDX_FILES if each not in files]:
         raise UserError(f"{folder} lacks {', '.join(missing)}. Copy all four IDX files there.")
-    return None if missing else Located("idx", [files[name] for name in IDX_FILES])
+    return Located("idx", [files[each] for each in IDX_FILES])
 
 
 def _cifar(folder: Path) -> Located | None:
@@ -127,53 +170,27 @@ def _cifar(folder: Path) -> Located | None:
     return None
 
 
-def class_folders(folder: Path) -> list[Path]:
-    return [inner for inner in subfolders(folder) if next(unordered_files(str(inner)), None)]
-
-
-def split_of(folder: Path) -> str | None:
-    words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", folder.name).lower())
-    return next((split for split, pattern in SPLIT_WORDS.items() if any(map(pattern.fullmatch, words))), None)
-
-
-def _class_names(folder: Path) -> set[str]:
-    return {unicodedata.normalize("NFC", inner.name).casefold() for inner in class_folders(folder)}
-
-
-def _split_folders(folder: Path) -> Located | None:
-    # Some archives repeat the name: train/train/CLASS.
-    inner = [each / each.name if (each / each.name).is_dir() else each for each in class_folders(folder)]
-    train, *held_out = (
-        [each for each in inner if split_of(each) == split and _class_names(each)] for split in SPLIT_WORDS
-    )
-    if not train:
-        if {"train"} < set(map(split_of, inner)) <= set(SPLIT_WORDS):
-            raise UserError(f"{folder}: the training images are not in class folders. Move them to train/CLASS/.")
+def _folders(folder: Path, options: Dataset) -> Located | None:
+    splits = layouts.split_folders(folder) or layouts.lone_split(folder)
+    if not splits:
         return None
-    candidates = [each for split in held_out for each in split]
-    fitting = [each for each in candidates if _class_names(each) & _class_names(train[0])]
-    # Test images that lie in no class folder, or in a single one such as `unknown`, have no labels.
-    unused = [each for each in inner if not split_of(each) or (each in candidates and len(_class_names(each)) > 1)]
-    if len(train) > 1 or (unused and not fitting):
+    if BY_FOLDERS not in options.labels:
+        layouts.refuse_false_classes(splits[0])
+    if len(splits) == 1 and splits[0] != folder and BY_FOLDERS not in options.labels:
+        # Held-out images that lie in no class folders may have a table.
+        for held_out in layouts.held_out_folders(folder):
+            if tables := tables_naming([*tables_in(held_out), *tables_in(folder)], held_out):
+                return Located("folders", [*splits, held_out], tables)
+    return Located("folders", splits)
+
+
+def _pixel_tables(folder: Path) -> Located | None:
+    tables = [table for table in tables_in(folder) if holds_pixels(table)]
+    splits = by_split(tables)
+    if len(tables) > 1 and len(splits["train"]) != 1:
         raise UserError(
-            f"{folder}: cannot tell the splits apart among {', '.join(each.name for each in inner)}. Name them train "
-            "and test, with the same class folders in each; or give one folder of classes as path."
+            f"{folder} holds several tables of pixels: {', '.join(table.name for table in tables)}. "
+            "Give one as path, or keep one with train in its name and one with test."
         )
-    return Located("folders", [train[0], *fitting[:1]])
-
-
-def _class_folders(folder: Path) -> Located | None:
-    classes = class_folders(folder)
-    if len(classes) < 2 or any(_split_folders(inner) for inner in classes):
-        return None
-    # color/{cat,dog} beside grey/{cat,dog}, or a copy of the whole inside itself: these are no classes.
-    seen = Counter(name for each in [folder, *classes] for name in _class_names(each))
-    if len(repeated := sorted(name for name, count in seen.items() if count > 1)) > 1:
-        raise UserError(
-            f"{folder}: the folders {', '.join(repeated[:3])} occur in several places, so it is unclear which level "
-            "holds the classes. Give the folder that holds them as path, or name the splits train and test."
-        )
-    return Located("folders", [folder])
-
-
-RECOGNISERS: list[Callable[[Path], Located | None]] = [_idx, _cifar, _split_folders, _class_folders]
+    chosen = [table for split in splits.values() for table in split] or tables
+    return Located("pixel table", chosen) if chosen else None

@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import requests
@@ -21,6 +21,10 @@ ROUNDS = 3
 PAUSE_SECONDS = 1.0
 MAX_BYTES = 2**30
 """Far above any of our files; it stops an endless answer."""
+SLOW_BYTES_PER_SECOND = 50_000
+"""Below this, the other mirrors get their turn first."""
+HOPELESS_BYTES_PER_SECOND = 1_000
+"""Below this, a try has failed."""
 PASSING_STATUSES = {408, 416, 429, 500, 502, 503, 504}
 
 
@@ -70,9 +74,11 @@ def _download(mirrors: list[str], target: Path, checksum: str, timeout: float) -
         for mirror in live:
             # Mirrors pack the same data differently, so each resumes only its own part.
             part = target.with_name(f"{target.name}.{digest(mirror)}.part")
+            has_choice = mirror not in answers and sum(tries > 0 for tries in tries_left.values()) > 1
+            least_speed = SLOW_BYTES_PER_SECOND if has_choice else HOPELESS_BYTES_PER_SECOND
             try:
-                resumed = _transfer(mirror + target.name, part, timeout, target.name)
-                _verify(part, checksum, resumed)
+                surely_whole = _transfer(mirror + target.name, part, timeout, least_speed, target.name)
+                _verify(part, checksum, surely_whole)
             except MirrorError as error:
                 print(f"{without_password(mirror)}{target.name}: {error}", flush=True)
                 answers[mirror] = str(error)
@@ -91,8 +97,8 @@ def _download(mirrors: list[str], target: Path, checksum: str, timeout: float) -
     return answers
 
 
-def _transfer(url: str, part: Path, timeout: float, label: str) -> bool:
-    """Append the rest of the file to `part`. Returns whether it went on from earlier bytes."""
+def _transfer(url: str, part: Path, timeout: float, least_speed: float, label: str) -> bool:
+    """Append the rest of the file to `part`. Returns whether it came in one piece, of a promised length."""
     have = part.stat().st_size if part.exists() else 0
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
     try:
@@ -109,7 +115,7 @@ def _transfer(url: str, part: Path, timeout: float, label: str) -> bool:
                 part.open("ab" if have else "wb") as file,
                 tqdm(desc=label, total=total, initial=have, unit="B", unit_scale=True, mininterval=1) as bar,
             ):
-                while chunk := response.raw.read1(2**16, decode_content=False):
+                for chunk in _arriving(response, timeout, least_speed):
                     file.write(chunk)
                     bar.update(len(chunk))
                     if file.tell() > MAX_BYTES:
@@ -125,17 +131,44 @@ def _transfer(url: str, part: Path, timeout: float, label: str) -> bool:
         reason = re.search(r"\[(?:Errno -?\d+|SSL[^\]]*)\] ([^'\")(]+)", str(error))
         answer = reason[1].strip() if reason else type(error).__name__
         raise MirrorError(f"no connection ({answer})", may_pass=True) from None
-    return have > 0
+    return have == 0 and total is not None
 
 
-def _verify(part: Path, checksum: str, resumed: bool) -> None:
+def _arriving(response: requests.Response, window_seconds: float, least_speed: float) -> Iterator[bytes]:
+    started, arrived = time.monotonic(), 0
+    while chunk := response.raw.read1(2**16, decode_content=False):
+        yield chunk
+        arrived += len(chunk)
+        seconds = time.monotonic() - started
+        if seconds >= window_seconds:
+            if arrived / seconds < least_speed and response.raw.length_remaining != 0:
+                raise MirrorError(f"too slow: {arrived / seconds:,.0f} bytes a second", may_pass=True)
+            started, arrived = time.monotonic(), 0
+
+
+def _verify(part: Path, checksum: str, surely_whole: bool) -> None:
     if _matches(part, checksum):
         return
+    if not surely_whole and _ends_early(part):
+        raise MirrorError("the transfer was cut", may_pass=True)
     with part.open("rb") as file:
         is_page = file.read(200).removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<")
     part.unlink()
-    answer = "sent an HTML page instead of the file" if is_page else "sent a file with the wrong checksum"
-    raise MirrorError(answer, may_pass=resumed)
+    if is_page:
+        raise MirrorError("sent an HTML page instead of the file", may_pass=False)
+    raise MirrorError("sent a file with the wrong checksum", may_pass=not surely_whole)
+
+
+def _ends_early(path: Path) -> bool:
+    """Whether it is the start of a gzip file, and so worth resuming."""
+    try:
+        with gzip.open(path) as file:
+            file.seek(MAX_BYTES)
+    except EOFError:
+        return True
+    except (gzip.BadGzipFile, zlib.error):
+        return False
+    return False
 
 
 def _matches(path: Path, checksum: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from devicebench.apptainer import program
 from devicebench.errors import UserError
-from devicebench.files import cache_entry, digest, write_whole
+from devicebench.files import cache_entry, digest, is_writable, write_whole
 from devicebench.image.network import network_variables
 from devicebench.study.layout import SITE
 from devicebench.study.model import Study
@@ -20,7 +20,7 @@ def add_packages(study: Study) -> None:
     """Versions are chosen once and kept with the results, so that a cleared cache cannot change them unseen."""
     assert study.image
     image, lock = study.image.path, study.layout.packages_lock(study.image.key)
-    with tempfile.TemporaryDirectory(dir=study.cache) as name:
+    with tempfile.TemporaryDirectory(dir=study.cache if is_writable(study.cache) else study.results.absolute()) as name:
         scratch = Path(name)
         variables = network_variables(scratch, seen_at=scratch) | {"PYTHONNOUSERSITE": "1", "PIP_NO_CACHE_DIR": "1"}
 

@@ -13,6 +13,7 @@ from devicebench.fast.randomness import seed_everything
 from devicebench.models import zoo
 from devicebench.models.adapt import add_note, freeze_backbone
 from devicebench.models.global_settings import own_settings_kept
+from devicebench.models.label_numbers import follow_label_numbers
 from devicebench.models.reference import MODELS, Shape
 from devicebench.models.user_file import find_in_file, user_line
 from devicebench.models.weights import load_weights
@@ -46,6 +47,7 @@ def build_model(recipe: Recipe, data: DatasetInfo, seed: int) -> nn.Module:
             load_weights(model, Path(recipe.weights), new_last_layer=recipe.trains)
         if recipe.freeze:
             freeze_backbone(model, shape)
+        follow_label_numbers(model, data)
     except UserError:
         raise
     except Exception as error:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from devicebench.config.settings import Dataset
+from devicebench.config.dataset import Dataset
 from devicebench.data.listing import is_junk
 from devicebench.errors import UserError, brief
 from devicebench.prepare.raw import refuse_oversize

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from devicebench.config.settings import Dataset
+from devicebench.config.dataset import Dataset
 from devicebench.errors import UserError, brief
 from devicebench.prepare.raw import Chunks, Raw
 

@@ -4,21 +4,22 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from devicebench.config.settings import Dataset
-from devicebench.data.locate import locate
-from devicebench.data.sources import CLASS_NAMES
+from devicebench.config.dataset import Dataset
+from devicebench.data.locate import Located, locate
+from devicebench.data.sources import CLASS_NAMES, SOURCES
 from devicebench.errors import UserError
-from devicebench.files import cache_entry
-from devicebench.prepare import cifar, folders, idx, npz
+from devicebench.files import cache_entry, scratch_database
+from devicebench.prepare import cifar, idx, images, npz, pixel_table
 from devicebench.prepare.archives import unpack
 from devicebench.prepare.raw import Raw
 from devicebench.prepare.store import write_prepared
+from devicebench.prepare.unused import tell_unused
 
 READERS: dict[str, Callable[[list[Path], Dataset], Raw]] = {
     "idx": idx.read,
     "cifar": cifar.read,
     "npz": npz.read,
-    "folders": folders.read,
+    "pixel table": pixel_table.read,
 }
 
 
@@ -27,19 +28,31 @@ def prepare(name: str, source: Path, options: Dataset, entry: Path, confirm: Cal
     with cache_entry(entry) as draft:
         if draft is None:
             return
-        found = locate(name, source)
-        unpacked = draft / "unpacked"
+        found = locate(name, source, options)
+        unpacked, root = draft / "unpacked", source
         try:
             if found.format == "archive":
                 unpack(found.paths[0], unpacked, options)
-                found = locate(name, unpacked)
+                root, found = unpacked, locate(name, unpacked, options)
                 if found.format == "archive":
                     raise UserError(f"{source} holds another archive. Unpack it and give that one as path.")
-            raw = READERS[found.format](found.paths, options)
-            if name in CLASS_NAMES and raw.classes == list("0123456789"):
-                raw.classes = CLASS_NAMES[name]
-            write_prepared(raw, draft, options)
+            _convert(name, found, root, options, draft)
         except UserError as error:
             raise UserError(f"dataset '{name}': {str(error).replace(str(unpacked), str(source))}") from None
         shutil.rmtree(unpacked, ignore_errors=True)
         confirm()
+
+
+def _convert(name: str, found: Located, root: Path, options: Dataset, draft: Path) -> None:
+    with scratch_database() as db:
+        if found.format in READERS:
+            raw = READERS[found.format](found.paths, options)
+        else:
+            raw = images.read(found, options, db)
+        if name in CLASS_NAMES and raw.classes == list("0123456789"):
+            raw.classes = CLASS_NAMES[name]
+        if raw.split_at_random:
+            raw.notes.append(f"{options.test_fraction:.0%} of each class was held out at random for testing.")
+        if options.path or name not in (*SOURCES, "sample"):
+            tell_unused(raw, root, found.paths + found.tables)
+        write_prepared(raw, draft, options)

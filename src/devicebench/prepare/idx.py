@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from devicebench.config.settings import Dataset
+from devicebench.config.dataset import Dataset
 from devicebench.errors import UserError
 from devicebench.prepare.raw import CHUNK_BYTES, MAX_PIXELS, Chunks, Raw, number_labels, refuse_oversize
 
@@ -19,7 +19,7 @@ from devicebench.prepare.raw import CHUNK_BYTES, MAX_PIXELS, Chunks, Raw, number
 def read(paths: list[Path], options: Dataset) -> Raw:
     train_images, train_labels, test_images, test_labels = paths
     classes, train, test = number_labels(read_array(train_labels, 1), read_array(test_labels, 1))
-    return Raw(classes, _chunks(train_images, train, options), _chunks(test_images, test, options))
+    return Raw(classes, _chunks(train_images, train, options), _chunks(test_images, test, options), is_numbered=True)
 
 
 def read_array(path: Path, dimensions: int) -> np.ndarray:

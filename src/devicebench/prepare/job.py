@@ -14,15 +14,15 @@ def prepare_dataset(study: Study, name: str) -> None:
         options = options.model_copy(update={"size": study.chosen_size(name)})
 
     def confirm() -> None:
-        if not spec.downloads and local_content(original, spec.source, study.cache) != spec.content:
+        if not spec.downloads and local_content(original, spec.source, options, study.cache) != spec.content:
             raise UserError(f"the files of dataset '{original}' changed after the study started. Run again.")
 
     prepare(original, spec.source, options, entry, confirm)
     info = DatasetInfo.read(entry / "dataset.json")
     print(
-        f"{name}: {info.train_count:,} training and {info.test_count:,} test images, "
-        f"{info.channels} x {info.height} x {info.width}, in {len(info.classes)} classes.",
+        f"{name}: the images are {info.channels} x {info.height} x {info.width}.",
         *info.notes,
-        *info.warnings,
+        *(f"Warning: {warning}" for warning in info.warnings),
+        sep="\n  ",
     )
     Manifest(entry=str(entry)).write(study.prepared(name))

@@ -1,37 +1,64 @@
-"""NumPy archives with x_train, y_train, x_test and y_test. Images are streamed, never loaded whole."""
+"""NumPy archives, with an array of images and one of labels for each split."""
 
 import math
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from devicebench.config.settings import Dataset
+from devicebench.config.dataset import Dataset
+from devicebench.data.names import SPLIT_WORDS, some, words
 from devicebench.errors import UserError, brief
-from devicebench.prepare.raw import CHUNK_BYTES, Chunks, Raw, number_labels, refuse_oversize
+from devicebench.prepare.arrays import Arrays, from_arrays
+from devicebench.prepare.raw import CHUNK_BYTES, Raw, refuse_oversize
 
-KEYS = ("x_train", "y_train", "x_test", "y_test")
+# The surer names first.
+IMAGES = ("x", "images?|imgs?", "data|inputs?|pixels|features")
+LABELS = ("y", "labels?|lbls?", "targets?|class|classes")
 
 
 def read(paths: list[Path], options: Dataset) -> Raw:
     (path,) = paths
     with _opened(path) as archive:
         refuse_oversize(path, sum(member.file_size for member in archive.infolist()), options)
-        members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
-    if missing := [key for key in KEYS if key not in members]:
+        members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+    pairs = {split: (_key(members, split, IMAGES), _key(members, split, LABELS)) for split in [*SPLIT_WORDS, None]}
+    held_out = [pairs[split] for split in ("test", "validation") if all(pairs[split])]
+    chosen = [pairs["train"] if any(pairs["train"]) else pairs[None], *held_out[:1]]
+    if not all(chosen[0]):
         raise UserError(
-            f"{path} lacks {', '.join(missing)}; it has {', '.join(members) or 'nothing'}. "
+            f"{path}: cannot tell the training images and labels among its arrays: {some(members) or 'none'}. "
             "Save it with np.savez(file, x_train=..., y_train=..., x_test=..., y_test=...)."
         )
-    x_train, y_train, x_test, y_test = (members[key] for key in KEYS)
-    labels = [_labels(path, y_train), _labels(path, y_test)]
-    if (labels[0].dtype.kind == "U") != (labels[1].dtype.kind == "U"):
-        raise UserError(f"{path}: one split's labels are text and the other's numbers. Use one kind for both.")
-    classes, train, test = number_labels(*labels)
-    return Raw(classes, _chunks(path, x_train, train), _chunks(path, x_test, test))
+    train, *test = (
+        Arrays(f"{path}: {images}", partial(_rows, path, members[images]), _labels(path, members[labels]))
+        for images, labels in chosen
+    )
+    raw = from_arrays(train, test[0] if test else None, options)
+    for (images, labels), purpose in zip(chosen, ["images and labels", "test split"], strict=False):
+        raw.notes.append(f"The arrays {images} and {labels} are the {purpose}.")
+    if unused := [key for key in members if not any(key in pair for pair in chosen)]:
+        (raw.notes if test else raw.cautions).append(f"Arrays that were not used: {some(unused)}.")
+    return raw
+
+
+def _key(keys: Iterable[str], split: str | None, names: tuple[str, ...]) -> str:
+    """The one array that is named by the split and one of these names, as x_train or trainImages. Else empty."""
+    for name in names:
+        pattern = re.compile(f"(?:{name})")
+        if split:
+            word = SPLIT_WORDS[split].pattern
+            pattern = re.compile(f"{word}(?:{name})|(?:{name}){word}")
+        fitting = [key for key in keys if pattern.fullmatch("".join(words(key)))]
+        plain = [key for key in fitting if not re.search(r"\d", key)]
+        if fitting:
+            return plain[0] if len(plain) == 1 else ""
+    return ""
 
 
 @contextmanager
@@ -79,42 +106,3 @@ def _labels(path: Path, member: str) -> np.ndarray:
     if not (np.isfinite(labels) & (labels == np.round(labels.astype(np.float64)))).all():
         raise UserError(f"{path}: {member} holds fractions or NaN, not classes. Save whole numbers or text.")
     return labels.astype(np.int64)
-
-
-def _scale(path: Path, member: str) -> int:
-    """What the pixels must be multiplied by to span 0 to 255."""
-    low, high = math.inf, -math.inf
-    for rows in _rows(path, member):
-        if rows.dtype == np.uint8:
-            return 1
-        if rows.dtype.kind not in "biuf" or not np.isfinite(rows).all():
-            raise UserError(f"{path}: {member} holds NaN or values that are not numbers. Save pixels only.")
-        low, high = min(low, float(rows.min())), max(high, float(rows.max()))
-    if low < -1e-4 or high > 255:
-        raise UserError(
-            f"{path}: the pixels of {member} run from {low:g} to {high:g}. Save them as uint8 or as floats "
-            "in [0, 1], and use the experiment's normalize key to shift and scale them."
-        )
-    return 255 if high <= 1 + 1e-4 else 1
-
-
-def _chunks(path: Path, member: str, labels: np.ndarray) -> Chunks:
-    scale = _scale(path, member)
-    done = 0
-    for rows in _rows(path, member):
-        if rows.ndim == 3:
-            rows = rows[..., None]
-        elif rows.ndim == 4 and rows.shape[3] not in (1, 3, 4):
-            rows = rows.transpose(0, 2, 3, 1)
-        if rows.ndim != 4 or rows.shape[3] not in (1, 3, 4):
-            raise UserError(
-                f"{path}: {member} does not hold images with 1, 3 or 4 channels. Reshape it to "
-                "(count, height, width), (count, height, width, channels) or (count, channels, height, width)."
-            )
-        if rows.dtype != np.uint8:
-            rows = np.rint(rows.astype(np.float32) * scale).astype(np.uint8)
-        if done + len(rows) <= len(labels):
-            yield rows, labels[done : done + len(rows)]
-        done += len(rows)
-    if done != len(labels):
-        raise UserError(f"{path}: {member} has {done} images for {len(labels)} labels. Save one label per image.")

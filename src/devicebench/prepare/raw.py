@@ -1,11 +1,13 @@
 """What every format's reader hands to the store."""
 
-from collections.abc import Iterable
+import random
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from devicebench.config.settings import Dataset
+from devicebench.config.dataset import Dataset
 from devicebench.errors import UserError
 
 CHUNK_BYTES = 2**22
@@ -23,6 +25,13 @@ class Raw:
     train: Chunks
     test: Chunks
     notes: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
+    unused: Iterable[str] = ()
+    """Files among those it was given that the reader passed over."""
+    has_table: bool = False
+    split_at_random: bool = False
+    is_numbered: bool = False
+    """Classes that are numbers were written as such, and are not the names of folders."""
     skipped: int = 0
     decode_seconds: float = 0.0
 
@@ -33,6 +42,22 @@ def refuse_oversize(what: object, size_bytes: int, options: Dataset) -> None:
             f"{what} unpacks to {size_bytes / 1e9:,.3g} GB or more, over the limit of "
             f"{options.max_unpacked_gb:g} GB. If that is right, raise the dataset's max_unpacked_gb."
         )
+
+
+def draw_held_out(name: str, count: int, options: Dataset) -> Iterator[bool]:
+    """For each image of a class, whether it is for testing. Selection sampling: an exact share, without a list."""
+    wanted = min(count - 1, max(1, round(count * options.test_fraction)))
+    draws = random.Random(f"{options.split_seed} {name}")
+    for left in range(count, 0, -1):
+        held_out = draws.random() * left < wanted
+        wanted -= held_out
+        yield held_out
+
+
+def in_order(classes: Iterable[str]) -> list[str]:
+    """Labels stay text, but 2 comes before 10 if all are whole numbers."""
+    names = sorted(classes)
+    return sorted(names, key=float) if all(re.fullmatch(r"-?\d+(\.0+)?", name) for name in names) else names
 
 
 def number_labels(train: np.ndarray, test: np.ndarray) -> tuple[list[str], np.ndarray, np.ndarray]:

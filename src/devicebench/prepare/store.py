@@ -5,7 +5,8 @@ import math
 from collections import Counter
 from pathlib import Path
 
-from devicebench.config.settings import Dataset
+from devicebench.config.dataset import Dataset
+from devicebench.data.names import some
 from devicebench.errors import UserError
 from devicebench.files import scratch_database
 from devicebench.prepare.pixels import conform_chunk
@@ -48,17 +49,19 @@ def write_prepared(raw: Raw, folder: Path, options: Dataset) -> None:
                         counts[name][label] += 1
         db.execute("create index known on train (image)")
         (duplicates,) = db.execute("select count(*) from test where image in (select image from train)").fetchone()
-    cautions = [f"The images are almost black: no pixel is above {brightest} of 255."] * (brightest < DARK)
+    if brightest < DARK:
+        raw.cautions.append(f"The images are almost black: no pixel is above {brightest} of 255.")
     for name, found in counts.items():
         if not found:
             raise UserError(f"the {name} split has no images. Give each class at least two.")
         if absent := [label for number, label in enumerate(raw.classes) if number not in found]:
-            (cautions if name == "train" else raw.notes).append(
-                f"The {name} split has no images of: {', '.join(absent)}."
+            (raw.cautions if name == "train" else raw.notes).append(
+                f"The {name} split has no images of: {some(absent)}."
             )
     total = counts["train"].total() + counts["test"].total()
     DatasetInfo(
         classes=raw.classes,
+        label_numbers=_label_numbers(raw),
         height=shape[0],
         width=shape[1],
         channels=shape[2],
@@ -68,9 +71,21 @@ def write_prepared(raw: Raw, folder: Path, options: Dataset) -> None:
         decode_images_per_second=total / raw.decode_seconds if raw.decode_seconds else None,
         skipped=raw.skipped,
         duplicates=duplicates,
-        notes=raw.notes,
-        cautions=cautions,
+        notes=[_census(raw.classes, counts["train"], counts["test"]), *raw.notes],
+        cautions=raw.cautions,
     ).write(folder / "dataset.json")
+
+
+def _census(classes: list[str], train: Counter[int], test: Counter[int]) -> str:
+    each = some(f"{name} ({train[number]:,} + {test[number]:,})" for number, name in enumerate(classes))
+    return f"{train.total():,} training + {test.total():,} test images in {len(classes):,} classes: {each}."
+
+
+def _label_numbers(raw: Raw) -> list[int]:
+    if not raw.is_numbered or not all(name.isdecimal() and len(name) < 7 for name in raw.classes):
+        return []
+    numbers = [int(name) for name in raw.classes]
+    return numbers if len(set(numbers)) == len(numbers) <= max(numbers) else []
 
 
 def _conformed(chunks: Chunks, options: Dataset) -> Chunks:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from devicebench.errors import UserError
-from devicebench.files import cache_entry, digest
+from devicebench.files import digest, whole_folder
 
 File = TypeVar("File", str, Path)
 
@@ -65,7 +65,7 @@ def reachable(start: File, imports_of: Callable[[File], Iterable[File]]) -> set[
 
 def copy_code(target: Path) -> None:
     """Jobs run a copy: edits cannot reach queued jobs, and a container sees none of the host's packages."""
-    with cache_entry(target) as draft:
+    with whole_folder(target) as draft:
         if draft is None:
             return
         for name, path in our_files().items():

@@ -8,7 +8,7 @@ from devicebench.config import spellings
 from devicebench.config.experiment import Experiment, Recipe
 from devicebench.config.settings import Container, Dataset, Settings
 from devicebench.data.listing import content_digest, link_targets
-from devicebench.data.locate import local_content
+from devicebench.data.locate import local_content, with_absolute_labels
 from devicebench.data.sources import SAMPLE, SOURCES
 from devicebench.devices.kinds import KINDS
 from devicebench.errors import UserError, suggest
@@ -22,7 +22,7 @@ from devicebench.study.published import find_published
 from devicebench.study.recipe import files_read, recipe_of, with_absolute_paths
 
 # Every key counts towards a fingerprint unless it is listed here, so that a new one cannot be forgotten.
-DATASET_NOT_COUNTING = {"path", "mirrors", "public_mirrors", "timeout", "max_unpacked_gb"}
+DATASET_NOT_COUNTING = {"path", "labels", "mirrors", "public_mirrors", "timeout", "max_unpacked_gb"}
 EXPERIMENT_NOT_COUNTING = {"name", "dataset", "target", "target_accuracy", "devices", "modes"}
 NOT_COUNTING_IN_BASELINE = {"plan", "tune_budget"}
 RECIPE_NOT_CHECKED = {"epochs", "steps", "evaluate_every", "schedule", "grad_clip", "optimizer"}
@@ -158,7 +158,8 @@ def _dataset(name: str, options: Dataset, cache: Path, code: str) -> DatasetSpec
         source = cache / "raw" / f"{name}-{content}"
     else:
         source = absolute(options.path) if options.path else SAMPLE
-        content = local_content(name, source, cache)
+        options = with_absolute_labels(options)
+        content = local_content(name, source, options, cache)
     key = digest(name, content, options.model_dump(exclude=DATASET_NOT_COUNTING), code)
     return DatasetSpec(options=options, source=source, downloads=downloads, content=content, key=key)
 

@@ -37,6 +37,8 @@ def set_environment(study: Study) -> None:
     for made in folders:
         made.mkdir(parents=True, exist_ok=True)
     folders += [dataset.source for dataset in study.datasets.values() if not dataset.downloads]
+    labels = [Path(file) for dataset in study.datasets.values() for file in dataset.options.label_files]
+    folders += [file for file in labels if file.is_absolute()]  # The others lie inside their dataset.
     for spec in study.experiments.values():
         folders += spec.reads
         if spec.settings.source_file:

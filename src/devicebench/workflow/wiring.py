@@ -10,6 +10,7 @@ from typing import Any
 
 from devicebench.apptainer import CERTIFICATE_VARIABLES, host_certificates
 from devicebench.errors import IN_IMAGE
+from devicebench.files import is_writable
 from devicebench.study.layout import RUN_OUTPUTS, SITE
 from devicebench.study.model import Cell, Study
 from devicebench.workflow import cluster, container
@@ -40,7 +41,7 @@ class Wiring:
         elif self.study.image and host_certificates():
             variables += [f"{name}={container.CERTIFICATES.absolute()}" for name in CERTIFICATE_VARIABLES]
         # torch.compile hands this path to the compiler unquoted. Where that would break, it keeps its own folder.
-        if not re.search(r"""[\s'"\\]""", str(self.study.cache)):
+        if is_writable(self.study.cache / "compiler") and not re.search(r"""[\s'"\\]""", str(self.study.cache)):
             variables.append(f"TORCHINDUCTOR_CACHE_DIR={self.study.cache / 'compiler'}")
         if self.study.image and not on_host:
             path = str(code)
@@ -96,7 +97,10 @@ class Wiring:
     def _output(self, stage: str, wildcards: Any) -> Path | None:
         study = self.study
         if stage == "fetch":
-            return study.fetched(wildcards.dataset) if study.datasets[wildcards.dataset].downloads else None
+            needed = (
+                study.datasets[wildcards.dataset].downloads and not study.prepared_entry(wildcards.dataset).exists()
+            )
+            return study.fetched(wildcards.dataset) if needed else None
         if stage == "size":
             experiment = study.datasets[wildcards.dataset].sized_for
             return study.fetched_weights(experiment) if experiment else None
