@@ -43,7 +43,7 @@ def prepared(tmp_path_factory):
     def run(source, name="mine", **options):
         entry = tmp_path_factory.mktemp("prepared") / "entry"
         try:
-            prepare(name, source, Dataset(**options), entry)
+            prepare(name, source, Dataset(path=str(source), **options), entry)
         except UserError:
             assert [path.name for path in entry.parent.iterdir() if path.is_dir()] == []
             raise

@@ -60,6 +60,7 @@ def test_a_table_as_spreadsheets_save_it(prepared, loose, tmp_path, content):
     ("lines", "message"),
     [
         (["file,age,sex", *(f"{row},f" for row in ROWS)], "Set label_column.*file, age, sex"),
+        (["file,age,label", *(f"{row}," for row in ROWS)], "labels no further image"),
         ([*ROWS, "0.png,NA"], "line 7.*one class"),
         ([*ROWS[:5], "5.png,cat, black"], "line 6.*quotation marks"),
         ([*ROWS[:5], "5.png,caf\xe9"], "line 6.*UTF-8"),
@@ -95,7 +96,7 @@ def test_a_table_labels_a_held_out_folder_but_a_submission_does_not(prepared, tm
     (tmp_path / "val/notes.txt").write_text("v1.png\tdog\t0\t7\nv2.png\tcat\t0\t7")
     data = prepared(tmp_path)
     assert classes_of(data) == ["cat", "dog", "dog", "cat"]
-    assert "Not used: Meta/cat.png, sample_submission.csv, test/t1.png, test/t2.png." in data.info.notes
+    assert "Not used: sample_submission.csv, Meta/cat.png, test/t1.png, test/t2.png." in data.info.notes
 
 
 @pytest.mark.parametrize("names", [("skin_part_1", "skin_part_2"), ("BatchA", "BatchB"), ("images", "masks")])

@@ -41,17 +41,17 @@ class Catalogue:
         return list(self._paths("where key = ?", image_key(name)))
 
     def members(self, split: str, label: str) -> Iterator[str]:
-        return self._paths("where split = ? and label = ? order by path", split, os.fsencode(label))
+        return self._paths("where split = ? and label = ? order by path", split, label.encode(errors="surrogateescape"))
 
     def unused(self) -> Iterator[str]:
         return self._paths("where split is null order by path")
 
     def assigned(self, path: str) -> tuple[str, str] | None:
         split, label = self.db.execute("select split, label from files where path = ?", [os.fsencode(path)]).fetchone()
-        return (split, os.fsdecode(label)) if split else None
+        return (split, label.decode(errors="surrogateescape")) if split else None
 
     def assign(self, path: str, split: str, label: str) -> None:
-        values = split, os.fsencode(label), os.fsencode(path)
+        values = split, label.encode(errors="surrogateescape"), os.fsencode(path)
         self.db.execute("update files set split = ?, label = ? where path = ?", values)
 
     def move(self, split: str, to: str | None) -> None:
@@ -60,4 +60,4 @@ class Catalogue:
 
     def classes(self, split: str) -> Counter[str]:
         rows = self.db.execute("select label, count(*) from files where split = ? group by label", [split])
-        return Counter({os.fsdecode(label): count for label, count in rows})
+        return Counter({label.decode(errors="surrogateescape"): count for label, count in rows})

@@ -51,7 +51,7 @@ def checked_label(path: Path, line: int, cell: str) -> str:
         raise UserError(f"{path}, line {line}: '{cell}' is not UTF-8 text. Save the file as CSV UTF-8.")
     if "\n" in cell or "\r" in cell:
         raise UserError(f"{path}, line {line}: a cell runs over several lines. Close its quotation marks.")
-    return readable(cell)
+    return readable(cell).replace("\xa0", " ").rstrip("\0")
 
 
 def _choices(header: list[str], width: int) -> str:
@@ -117,7 +117,9 @@ def understand(path: Path, exists: Callable[[str], bool], options: Dataset, clas
     candidates = [column for column in others if column not in splits] or others
     if classes:
         candidates = [column for column in candidates if not values(column).isdisjoint(classes)] or candidates
-    label = label_column(path, header, width, candidates, options)
+    # A column that is headed as the classes counts even if it is empty, so that no other stands in for it.
+    headed = [column for column, name in enumerate(header) if is_headed(name, LABEL_HEADINGS[0]) and not values(column)]
+    label = label_column(path, header, width, candidates + headed, options)
     split = next((column for column in splits if column != label), None)
     return LabelTable(path, delimiter, header, body[0][0], width, file, label, split)
 
