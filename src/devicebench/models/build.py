@@ -12,6 +12,7 @@ from devicebench.models import zoo
 from devicebench.models.adapt import add_note, freeze_backbone, note_undone
 from devicebench.models.constructor import construct
 from devicebench.models.global_settings import own_settings_kept
+from devicebench.models.label_numbers import follow_label_numbers
 from devicebench.models.reference import MODELS
 from devicebench.models.user_file import as_script, find_in_file, fix_for, import_file, user_line
 from devicebench.models.weights import load_weights
@@ -56,6 +57,7 @@ def _built(recipe: Recipe, file: Path | None, data: DatasetInfo, seed: int) -> n
             )
         if recipe.freeze:
             freeze_backbone(model, shape)
+        follow_label_numbers(model, data)
     except UserError:
         raise
     except Exception as error:

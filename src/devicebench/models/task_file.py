@@ -77,9 +77,10 @@ class TaskFile:
         except UserError:
             raise
         except Exception as error:
-            if is_out_of_memory(error):
+            line = user_line(error, self.path)
+            if is_out_of_memory(error) or (isinstance(error, OSError) and not line):  # Such as a full disk.
                 raise
-            where = user_line(error, self.path) or f" in {self.path.name}"
+            where = line or f" in {self.path.name}"
             fix = fix_for(error, self.path, "Mend the file, or its args.")
             raise UserError(f"{what} fails{where}: {brief(error)}. {fix}") from None
 

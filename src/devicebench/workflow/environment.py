@@ -6,7 +6,7 @@ from pathlib import Path
 
 from devicebench.apptainer import CERTIFICATE_VARIABLES, host_certificates
 from devicebench.errors import IN_IMAGE
-from devicebench.files import digest
+from devicebench.files import digest, is_writable
 from devicebench.study.layout import SITE, Layout
 from devicebench.study.model import Study
 from devicebench.workflow import container
@@ -28,7 +28,7 @@ def job_variables(study: Study, in_image: bool, online: bool) -> dict[str, str]:
     elif study.image and host_certificates():
         variables |= dict.fromkeys(CERTIFICATE_VARIABLES, str(container.CERTIFICATES.absolute()))
     # torch.compile hands this path to the compiler unquoted. Where that would break, it keeps its own folder.
-    if not re.search(r"""[\s'"\\]""", str(study.cache)):
+    if is_writable(study.cache / "compiler") and not re.search(r"""[\s'"\\]""", str(study.cache)):
         variables["TORCHINDUCTOR_CACHE_DIR"] = str(study.cache / "compiler")
     if in_image:
         variables |= {"PYTHONNOUSERSITE": "1", IN_IMAGE: "1"}

@@ -70,7 +70,9 @@ class Wiring:
     def _output(self, stage: str, wildcards: Any) -> Path | None:
         study = self.study
         if stage == "fetch":
-            return study.fetched(wildcards.dataset) if study.datasets[wildcards.dataset].downloads else None
+            is_prepared = study.prepared_entry(wildcards.dataset).exists()
+            needed = study.datasets[wildcards.dataset].downloads and not is_prepared
+            return study.fetched(wildcards.dataset) if needed else None
         if stage == "size":
             experiment = study.datasets[wildcards.dataset].sized_for
             return study.fetched_weights(experiment) if experiment else None
