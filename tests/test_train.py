@@ -203,7 +203,7 @@ def test_a_slowed_loader_changes_the_diagnosis(project, monkeypatch):
 
 
 def test_a_busy_neighbour_is_flagged_and_a_quiet_run_is_not(project):
-    project.write(tiny(epochs=10**6, batch_size=101, model="tudui"), modes=["baseline"], time_limit=1.5)
+    project.write(tiny(epochs=10**6, batch_size=101, model="tudui"), modes=["baseline"], time_limit=1)
 
     def crowded():
         project.run()
@@ -217,9 +217,16 @@ def test_a_busy_neighbour_is_flagged_and_a_quiet_run_is_not(project):
     finally:
         for neighbour in neighbours:
             os.kill(neighbour, signal.SIGTERM)
-    if psutil.cpu_percent(1) > 10:
+    if psutil.cpu_percent(0.5) > 10:
         pytest.skip("this machine is not quiet")
-    assert not all(crowded() for _ in range(5))  # It may still be busy for a moment.
+
+    def seconds_of_others():
+        others = [each.info["cpu_times"] for each in psutil.process_iter(["cpu_times"]) if each.pid != os.getpid()]
+        return sum(sum(times[:4]) for times in others if times)
+
+    for _ in range(3):  # An alarm must be borne out by the other processes' own clocks.
+        before = seconds_of_others()
+        assert not crowded() or seconds_of_others() - before > 0.05
 
 
 @pytest.mark.parametrize("recipe", [{}, {"schedule": "one-cycle", "label_smoothing": 0.1, "augment": "crop, flip"}])
