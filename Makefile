@@ -19,8 +19,10 @@ install:
 install-dev:
 	@$(INSTALL) --dev
 
+# Side by side, OpenMP's threads must sleep while they wait, or they spin on each other's cores.
 test: install-dev
-	"$(BIN)/pytest" -m "not system"
+	"$(BIN)/pytest" -m alone
+	OMP_WAIT_POLICY=PASSIVE "$(BIN)/pytest" -m "not system and not alone" -n auto --maxprocesses 4 --dist loadfile
 
 test-system: install-dev
 	"$(BIN)/pytest" -m system

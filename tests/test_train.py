@@ -202,6 +202,7 @@ def test_a_slowed_loader_changes_the_diagnosis(project, monkeypatch):
     assert "preparing batches" in diagnosis(measure_phases(step, work.team, 0.5))
 
 
+@pytest.mark.alone
 def test_a_busy_neighbour_is_flagged_and_a_quiet_run_is_not(project):
     project.write(tiny(epochs=10**6, batch_size=101, model="tudui"), modes=["baseline"], time_limit=1)
 
