@@ -47,4 +47,4 @@ bench: install
 
 # Installs nothing, so that it works offline: it uses the environment if there is one, or else PYTHON.
 gpu-check:
-	$(if $(wildcard $(BIN)/python),"$(BIN)/python",$(PYTHON)) tools/gpu_check.py $(if $(wildcard $(DATA)),"$(DATA)")
+	$(if $(wildcard $(BIN)/python),"$(BIN)/python",$(PYTHON)) tools/gpu_check.py $(if $(wildcard $(DATA)/[Mm][Nn][Ii][Ss][Tt]*),"$(DATA)")

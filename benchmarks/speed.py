@@ -51,11 +51,15 @@ def datasets(folder: str, names: set[str]) -> dict:
     return found
 
 
+def file_of(task: dict, folder: str) -> Path:
+    return Path(folder, Path(task["args"]["path"]).name).resolve()
+
+
 def with_paths(recipe: dict, folder: str) -> dict:
     """An example's study names files from the top of the checkout."""
     if "task" not in recipe:
         return recipe
-    path = Path(folder, Path(recipe["args"]["path"]).name).resolve()
+    path = file_of(recipe, folder)
     if not path.exists():
         sys.exit(f"error: {recipe['name']} needs {path}. Put it there, or choose others with ARGS='--models ...'.")
     return recipe | {"task": str(PIPELINE / recipe["task"]), "args": recipe["args"] | {"path": str(path)}}
@@ -140,7 +144,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7, help="turns for each process")
     parser.add_argument("--seconds", type=float, default=0.6, help="the length of a turn")
     options = parser.parse_args()
-    possible = [name for name, recipe in RECIPES.items() if options.data != "sample" or "dataset" in recipe]
+    possible = [
+        name for name, recipe in RECIPES.items() if "dataset" in recipe or file_of(recipe, options.data).exists()
+    ]
     recipes = [with_paths(RECIPES[name], options.data) for name in options.models or possible]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiler"  # Set-up times are cold ones.

@@ -84,6 +84,15 @@ def test_loading_leaves_dropouts_generator_alone_and_seeds_only_what_draws(monke
     assert len(seeded) >= 20
 
 
+def test_numpys_global_generator_goes_on_where_it_was():
+    np.random.seed(5)
+    expected = np.random.rand(700)
+    np.random.seed(5)
+    first = np.random.rand(350)
+    values(0, Drawing(lambda self: np.random.normal()))
+    assert np.array_equal([*first, *np.random.rand(350)], expected)
+
+
 Pair = collections.namedtuple("Pair", "x y")
 ITEMS = {
     "tuples": (lambda n: (torch.full((2,), n), n % 3), None, True),

@@ -57,6 +57,7 @@ def test_the_worked_example_of_the_manual(project):
     assert summary.status.tolist() == ["ok", "ok"] and (summary.test_accuracy > 0.9).all()
     assert summary.speedup_low[1] < summary.speedup[1] < summary.speedup_high[1]
     assert len(project.table("epochs")) == 20
+    assert (summary.timings_taken > 0).all() and "timing failed" not in summary.note.to_string()
     for folder in project.table("runs").run_dir:
         weights = torch.load(project.folder / "results" / folder / "model.pt", weights_only=True)
         assert all(tensor.is_contiguous() for tensor in weights.values())

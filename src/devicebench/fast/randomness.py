@@ -1,5 +1,6 @@
 """Random numbers that depend on an item's seed alone: not on the process that loads it, or on what came before."""
 
+import ctypes
 import functools
 import itertools
 import pickle
@@ -14,6 +15,9 @@ import torch
 
 Loaded = TypeVar("Loaded")
 SEARCH_DEPTH, SEARCH_WIDTH = 8, 64
+GLOBAL_NUMPY = np.random.mtrand._rand
+TWISTER_BYTES = 624 * 4 + 4
+"""The Mersenne Twister's words, and its position among them."""
 
 
 class Generator(NamedTuple):
@@ -32,6 +36,8 @@ def _adapted(source: object) -> Generator | None:
             lambda: bytearray(source.get_state().numpy()),
             lambda state: source.set_state(torch.frombuffer(state, dtype=torch.uint8)),
         )
+    if source is GLOBAL_NUMPY and isinstance(twister := np.random.get_bit_generator(), np.random.MT19937):
+        return _global_numpy(twister.ctypes.state_address)
     if isinstance(source, np.random.RandomState):
         return Generator(
             source.seed,
@@ -46,6 +52,16 @@ def _adapted(source: object) -> Generator | None:
             lambda state: setattr(bits, "state", pickle.loads(state)),
         )
     return None
+
+
+def _global_numpy(address: int) -> Generator:
+    """Its state is read twice for every batch, and NumPy's own way takes fifty times as long as copying the bytes."""
+
+    def set_state(state: bytes) -> None:
+        np.random.seed(0)  # Forgets a spare normal deviate, which is kept outside those bytes.
+        ctypes.memmove(address, state, TWISTER_BYTES)
+
+    return Generator(np.random.seed, lambda: ctypes.string_at(address, TWISTER_BYTES), set_state)
 
 
 def host_generators(*owners: object) -> list[Generator]:
