@@ -62,8 +62,10 @@ def score_run(work: Workload, folder: Path, *, own_device: bool) -> tuple[Score,
             tolerance=PARITY_TOLERANCE * max(1.0, float(reference.abs().max())) if judged else None,
         )
 
-    rows = _parity_rows(work)
     plain = work.predictor(loaded().to(work.device))
+    techniques = run.plan.techniques if run.plan and own_device else []
+    # The CPU's plain pass has only itself to be compared with.
+    rows = _parity_rows(work) if on_gpu or techniques else plain.witness_rows
     with without_tf32():
         scores = plain.scores() if run.status == "ok" else None
         here = plain.outputs(rows)
@@ -71,7 +73,6 @@ def score_run(work: Workload, folder: Path, *, own_device: bool) -> tuple[Score,
         raise UserError(f"repeat {run.repeat} gives NaN or infinite outputs. Lower the lr, or check the weights.")
     on_cpu = work.predictor(loaded()).outputs(rows) if on_gpu else here
 
-    techniques = run.plan.techniques if run.plan and own_device else []
     as_trained = work.predictor(plain.model, techniques, half=True)
     witness = plain.witness()
     lay_out(as_trained.model, techniques)

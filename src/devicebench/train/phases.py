@@ -8,7 +8,8 @@ from devicebench.devices.team import Team
 from devicebench.fast import TrainStep
 
 MOST_STEPS = 24
-SECONDS = 0.2
+SECONDS = 0.06
+"""Every repeat has a pass of its own, and the report takes their median."""
 
 
 def measure_phases(step: TrainStep, team: Team, step_seconds: float) -> dict[str, float]:
