@@ -22,7 +22,7 @@ install-dev:
 # Side by side, OpenMP's threads must sleep while they wait, or they spin on each other's cores.
 test: install-dev
 	"$(BIN)/pytest" -m alone
-	OMP_WAIT_POLICY=PASSIVE "$(BIN)/pytest" -m "not system and not alone" -n auto --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE "$(BIN)/pytest" -m "not system and not alone" -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-system: install-dev
 	"$(BIN)/pytest" -m system

@@ -69,6 +69,7 @@ def test_trials_decide(project, monkeypatch, ratio, kept):
     monkeypatch.setattr(choose, "time_ratio", lambda *_: ratio)
     found = plan(project, epochs=10**6, tune_budget=60)
     assert ("channels_last" in found.techniques, "pad_channels" in found.techniques) == (kept, kept)
+    assert "compile" not in [*found.techniques, *found.dropped]
 
 
 def test_a_trial_gives_the_challengers_time_over_the_holders():

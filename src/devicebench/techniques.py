@@ -46,6 +46,8 @@ class Technique:
     chosen: Chosen
     kinds: tuple[str, ...] = ("cpu", "cuda")
     """The kinds of device that it is for."""
+    only_if_pinned_on: tuple[str, ...] = ()
+    """Those of them on which it seldom repays a trial."""
     needs: tuple[Need, ...] = ()
     changes: tuple[Change, ...] = ()
     excludes: tuple[str, ...] = ()
@@ -147,6 +149,7 @@ _ROWS = [
         "compile",
         "torch.compile",
         Chosen.IF_FASTER,
+        only_if_pinned_on=("cpu",),  # There it compiles for minutes, and gains little or loses.
         needs=(Need.ONE_DEVICE, Need.FIXED_SHAPES),
         changes=(Change.DROPOUT_MASKS,),
         excludes=("traced_passes",),

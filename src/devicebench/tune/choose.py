@@ -84,7 +84,10 @@ class Tuner:
         return self.plan
 
     def _wanted(self) -> set[str]:
-        suited = [name for name, technique in TECHNIQUES.items() if self.device.kind in technique.kinds]
+        kind = self.device.kind
+        suited = [
+            name for name, each in TECHNIQUES.items() if kind in each.kinds and kind not in each.only_if_pinned_on
+        ]
         wanted = set(suited if self.pinned is None else self.pinned) - HALVES
         wanted -= {name for name in wanted if TECHNIQUES[name].chosen is Chosen.AS_HELPER}
         if self.mixed:
