@@ -36,7 +36,7 @@ def _adapted(source: object) -> Generator | None:
             lambda: bytearray(source.get_state().numpy()),
             lambda state: source.set_state(torch.frombuffer(state, dtype=torch.uint8)),
         )
-    if source is GLOBAL_NUMPY and isinstance(twister := np.random.get_bit_generator(), np.random.MT19937):
+    if source is GLOBAL_NUMPY and isinstance(twister := np.random.mtrand.get_bit_generator(), np.random.MT19937):
         return _global_numpy(twister.ctypes.state_address)
     if isinstance(source, np.random.RandomState):
         return Generator(
