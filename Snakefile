@@ -27,7 +27,7 @@ resource_scopes:
 wildcard_constraints:
     **dict.fromkeys(["dataset", "experiment", "device", "scorer", "mode"], "[^/]+"),
     **dict.fromkeys(["key", "fingerprint"], "[0-9a-f]+"),
-    repeat=r"\d+",
+    **dict.fromkeys(["repeat", "round"], r"\d+"),
 
 
 include: "workflow/rules/image.smk"
@@ -38,6 +38,8 @@ include: "workflow/rules/check.smk"
 include: "workflow/rules/tune.smk"
 include: "workflow/rules/train.smk"
 include: "workflow/rules/evaluate.smk"
+include: "workflow/rules/sweep.smk"
+include: "workflow/rules/inference.smk"
 include: "workflow/rules/probe.smk"
 include: "workflow/rules/timing.smk"
 include: "workflow/rules/aggregate.smk"

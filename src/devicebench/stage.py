@@ -19,6 +19,7 @@ ARGUMENTS = {
     "cell": "EXPERIMENT/DEVICE/MODE",
     "repeat": "counts from 0",
     "round": "counts from 0",
+    "request": "a file that says what to try",
 }
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from devicebench.config import spellings
 from devicebench.errors import suggest
@@ -14,6 +14,7 @@ Amount = Annotated[float, Field(ge=0), BeforeValidator(spellings.number)]
 PositiveAmount = Annotated[float, Field(gt=0), BeforeValidator(spellings.number)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(spellings.fraction)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(spellings.duration)]
+Memory = Annotated[str, AfterValidator(lambda text: f"{spellings.megabytes(text)}M")]
 
 # Keys that are no near miss of ours, or that belong in another section.
 HINTS = {
@@ -24,6 +25,10 @@ HINTS = {
     "steps": "It belongs in each experiment.",
     "epochs": "It belongs in each experiment.",
     "batch_size": "It belongs in each experiment.",
+    "sweep": "It belongs in each experiment.",
+    "inference": "It belongs in each experiment.",
+    "memory_limit": "It belongs in a device, as in {name: cpu, memory_limit: 8G}.",
+    "nodes": "It belongs in a device, as in {kind: cuda, nodes: 2, count: 4}.",
     "price": "Write it as price_per_hour in a device.",
     "partition": "Write it as cluster: {partition: ...}.",
     "gpu_model": "Write it as cluster: {gpu_model: ...}.",

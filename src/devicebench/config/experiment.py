@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Validati
 
 from devicebench.config import spellings
 from devicebench.config.base import Count, Fraction, Name, PositiveAmount, PositiveCount, Section
+from devicebench.config.batch_sizes import Serving, SweepSizes
 from devicebench.config.classifiers import TORCHVISION_CLASSIFIERS
 from devicebench.config.optimizer import Optimizer, Schedule
 from devicebench.config.spellings import choice, distinct, listed, words
@@ -23,7 +24,7 @@ Technique = Annotated[str, BeforeValidator(choice(*TECHNIQUES))]
 
 DEFAULT_EPOCHS = 10
 CLASSIFIER_KEYS = ("model", "dataset", "model_args", "pretrained", "freeze", "label_smoothing", "normalize", "augment")
-CAN_BE_OFF = ("augment", "normalize", "schedule", "freeze", "grad_clip", "label_smoothing")
+CAN_BE_OFF = ("augment", "normalize", "schedule", "freeze", "grad_clip", "label_smoothing", "sweep", "inference")
 TASK_KEYS = ("args", "files")
 RESERVED_ARGS = ("model", "batch", "items", "train")
 """What devicebench itself passes to a task's functions."""
@@ -190,6 +191,10 @@ class Experiment(Recipe):
     """Techniques to use in place of those that trials would choose."""
     tune_budget: Annotated[float, Field(ge=0), BeforeValidator(spellings.duration)] = 120.0
     """The longest that a cell's trials may take."""
+    sweep: SweepSizes | None = None
+    """Measure training's speed and memory at these batch sizes or, with auto, search for the largest and the best."""
+    inference: Serving | None = None
+    """Measure the latency, throughput and cost of serving the model."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:

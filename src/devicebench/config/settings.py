@@ -7,7 +7,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
 from devicebench.config import spellings
-from devicebench.config.base import Amount, Count, Name, PositiveCount, Seconds, Section
+from devicebench.config.base import Amount, Count, Memory, Name, PositiveCount, Seconds, Section
 from devicebench.config.dataset import Dataset, WebAddress
 from devicebench.config.device_names import keys_by_name, kind_by_name
 from devicebench.config.experiment import Experiments, Modes
@@ -38,7 +38,7 @@ class Cluster(Section):
     exclusive: bool | None = None
     cores: PositiveCount | None = None
     """Cores to request. By default as many as the device's threads."""
-    memory: Annotated[str, AfterValidator(lambda text: f"{spellings.megabytes(text)}M")] | None = None
+    memory: Memory | None = None
     runtime: Annotated[str, BeforeValidator(lambda text: f"{spellings.time_with_unit(text):.0f}s")] | None = None
 
 
@@ -50,10 +50,14 @@ class Device(Section):
     index: Count | None = None
     """The first GPU to use, among those that the job can see."""
     count: PositiveCount = 1
-    """GPUs, or CPU processes."""
+    """GPUs, or CPU processes, on each node."""
+    nodes: PositiveCount = 1
+    """Nodes of a Slurm cluster that train together."""
     parallel: Annotated[Literal["ddp", "dp"], BeforeValidator(choice("ddp", "dp"))] | None = None
     threads: PositiveCount | None = None
     """CPU threads per process."""
+    memory_limit: Memory | None = None
+    """Treat each GPU or CPU process as if it had no more, as in 16G."""
     time_limit: Seconds | None = None
     price_per_hour: Amount | None = None
     cluster: Cluster = Cluster()
@@ -91,6 +95,15 @@ class Device(Section):
         if self.kind == "cpu" and self.index is not None:
             raise ValueError("index chooses a GPU. Remove it, or set kind: cuda.")
         return self
+
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        return spellings.megabytes(self.memory_limit) * 2**20 if self.memory_limit else None
+
+    @property
+    def single(self) -> Self:
+        """One of its GPUs or processes."""
+        return self.model_copy(update={"count": 1, "nodes": 1})
 
     @property
     def processes(self) -> int:

@@ -37,6 +37,10 @@ def meant(value: Any, *, even_in_quotes: bool = False) -> Any:
     return value
 
 
+def is_on(value: Any) -> bool:
+    return SWITCHES.get(str(value).lower()) is True
+
+
 def is_off(value: Any) -> bool:
     return SWITCHES.get(str(value).lower()) is False
 
@@ -155,9 +159,10 @@ def time_with_unit(value: Any) -> Any:
 
 def megabytes(value: Any) -> int:
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([mgt])(?:i?b)?", str(value).strip().lower())
-    if not found:
+    amount = round(float(found[1]) * 1024 ** "mgt".index(found[2])) if found else 0
+    if not amount:
         raise ValueError(f"'{value}' is not an amount of memory. Write it as 500M or 16G.")
-    return round(float(found[1]) * 1024 ** "mgt".index(found[2]))
+    return amount
 
 
 def device_shorthand(text: str) -> dict[str, Any] | None:

@@ -29,7 +29,7 @@ PARITY_TOLERANCE = 1e-3
 
 
 def evaluate(study: Study, cell: Cell, scorer: str) -> None:
-    device = study.devices[scorer].settings.model_copy(update={"count": 1})
+    device = study.devices[scorer].settings.single
     work = Workload.of(study, cell.experiment, Team(open_device(device)))
     evaluation = Evaluation(scorer=scorer, scores=[])
     for folder in study.runs(cell):

@@ -20,7 +20,7 @@ from devicebench.fast.forward import (
     layout_of,
 )
 from devicebench.fast.graph import Replay, replays
-from devicebench.fast.nested import copied, shapes, to_device
+from devicebench.fast.nested import copied, mapped, shapes, to_device
 from devicebench.fast.randomness import random_state_kept
 from devicebench.fast.rewrite import REWRITES
 from devicebench.fast.source import Batch, BatchSource, Part
@@ -171,7 +171,11 @@ class TrainStep:
 
     def state(self) -> dict[str, Any]:
         """A copy, on the CPU, of all that a step changes."""
-        return {"model": [host_copy(tensor) for tensor in self.model_tensors()], **self._updates.state()}
+        return mapped(host_copy, self.live_state())
+
+    def live_state(self) -> dict[str, Any]:
+        """Like `state`, but the step's own tensors, to save them without a copy."""
+        return {"model": [tensor.detach() for tensor in self.model_tensors()], **self._updates.state()}
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, Any]) -> None:

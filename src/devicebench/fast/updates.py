@@ -93,16 +93,13 @@ class Updates:
             self.optimizer.step()
 
     def state(self) -> dict[str, Any]:
-        """A copy on the CPU."""
         states = [self.optimizer.state.get(parameter, {}) for parameter in self.parameters]
         groups = self.optimizer.param_groups
         return {
-            "optimizer": [
-                {key: host_copy(value) for key, value in state.items() if value is not None} for state in states
-            ],
+            "optimizer": [{key: value for key, value in state.items() if value is not None} for state in states],
             # Some optimizers count their steps here.
             "groups": [
-                {key: host_copy(value) for key, value in group.items() if key != "lr" and type(value) in COUNTERS}
+                {key: value for key, value in group.items() if key != "lr" and type(value) in COUNTERS}
                 for group in groups
             ],
             "scaler": self._scaler.state_dict() if self._scaler else {},

@@ -30,7 +30,7 @@ def probe(spec: Device) -> Probe:
         torch.randn(INNER, COLUMNS, generator=generator),
     )
     started = time.perf_counter()
-    opened = open_device(spec.model_copy(update={"count": 1}))
+    opened = open_device(spec.single)
     device, on_gpu = opened.device, opened.is_accelerator
     ready = clock(device)
     a, b = left.to(device), right.to(device)

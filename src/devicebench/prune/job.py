@@ -15,6 +15,8 @@ KEY = "[0-9a-f]" * 12
 OURS = [
     f"runs/*/*/*/{KEY}",
     f"runs/*/*/*/{KEY}/evaluations/*/{KEY}.*",
+    f"runs/*/*/*/{KEY}/sweeps/{KEY}.*",
+    f"runs/*/*/*/{KEY}/inference/{KEY}-*.*",
     f"checks/*/{KEY}.*",
     f"timings/*/{KEY}.json",
     f"timings/done-{KEY}.*",
@@ -82,6 +84,7 @@ def _named(study: Study) -> set[Path]:
         *map(study.fetched, study.datasets),
         *map(study.prepared, study.datasets),
         *(path for cell in study.cells for path in study.evaluations(cell).values()),
+        *(path for cell in study.cells for path in study.extras(cell)),
         *([layout.image(study.image.key)] if study.image else []),
     ]
     folders = [path for cell in study.cells for path in (layout.cell(cell.folder), *study.runs(cell))]

@@ -78,6 +78,12 @@ class Layout:
     def evaluation(self, folder: str, scorer: str, key: str) -> Path:
         return self.cell(folder) / "evaluations" / scorer / f"{key}.json"
 
+    def sweep(self, folder: str, key: str) -> Path:
+        return self.cell(folder) / "sweeps" / f"{key}.json"
+
+    def inference(self, folder: str, key: str, round_number: int | str) -> Path:
+        return self.cell(folder) / "inference" / f"{key}-{round_number}.json"
+
     def last_timing(self, folder: str) -> Path:
         """Where a timing's process leaves its record for the job that started it."""
         return self.cell(folder) / "timing.json"

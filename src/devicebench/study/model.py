@@ -14,6 +14,9 @@ from devicebench.records import Record, Stored
 from devicebench.study.layout import Layout
 from devicebench.study.published import ExpectedInput, Pin, Published, Revisions
 
+LEAST_INFERENCE_ROUNDS = 3
+"""Each is a process of its own, and fewer would give no useful interval."""
+
 
 class DatasetSpec(Record):
     options: Dataset
@@ -66,6 +69,9 @@ class Cell(Record):
     fingerprint: str
     evaluations: dict[str, str]
     """The key of each evaluation by the device that scores it, the cell's own first."""
+    sweep: str | None = None
+    inference: str | None = None
+    """The keys of these two, where they are asked for."""
 
     @property
     def name(self) -> str:
@@ -188,6 +194,20 @@ class Study(Stored):
 
     def runs(self, cell: Cell) -> list[Path]:
         return [self.layout.run(cell.folder, repeat) for repeat in range(self.repeats)]
+
+    def sweep(self, cell: Cell) -> Path | None:
+        return self.layout.sweep(cell.folder, cell.sweep) if cell.sweep else None
+
+    def inference(self, cell: Cell) -> list[Path]:
+        """The record of each round."""
+        if not cell.inference:
+            return []
+        rounds = range(max(self.repeats, LEAST_INFERENCE_ROUNDS))
+        return [self.layout.inference(cell.folder, cell.inference, number) for number in rounds]
+
+    def extras(self, cell: Cell) -> list[Path]:
+        """The records of its sweep and its inference."""
+        return [path for path in (self.sweep(cell), *self.inference(cell)) if path]
 
     def evaluations(self, cell: Cell) -> dict[str, Path]:
         return {scorer: self.layout.evaluation(cell.folder, scorer, key) for scorer, key in cell.evaluations.items()}

@@ -23,7 +23,7 @@ from devicebench.study.recipe import files_read, recipe_of, with_absolute_paths
 
 # Every key counts towards a fingerprint unless it is listed here, so that a new one cannot be forgotten.
 DATASET_NOT_COUNTING = {"path", "labels", "mirrors", "public_mirrors", "timeout", "max_unpacked_gb"}
-EXPERIMENT_NOT_COUNTING = {"name", "dataset", "target", "target_accuracy", "devices", "modes"}
+EXPERIMENT_NOT_COUNTING = {"name", "dataset", "target", "target_accuracy", "devices", "modes", "sweep", "inference"}
 NOT_COUNTING_IN_BASELINE = {"plan", "tune_budget"}
 RECIPE_NOT_CHECKED = {"epochs", "steps", "evaluate_every", "schedule", "grad_clip", "optimizer"}
 DECIDE_DOWNLOADS = ("model", "model_args", "task", "args", "files", "model_source")
@@ -85,9 +85,10 @@ def resolve(settings: Settings, host: Host) -> Study:
                 published=published,
             )
             experiments[typed.name] = spec
-            cells += _cells(spec, settings, devices, (basis, code["tune"], code["train"]), code["evaluate"])
+            cells += _cells(spec, settings, devices, (basis, code["tune"], code["train"]), code)
         except UserError as error:
             raise UserError(f"experiments[{position}] ({typed.name}): {error}") from None
+    notes += _unswept(cells, experiments)
     used = {name for cell in cells for name in cell.evaluations} if cells else set(devices)
     return Study(
         config=_shareable(settings),
@@ -106,6 +107,13 @@ def resolve(settings: Settings, host: Host) -> Study:
         notes=notes,
         timing=_timing(settings, cells, code["time_cell"]),
     )
+
+
+def _unswept(cells: list[Cell], experiments: dict[str, ExperimentSpec]) -> list[str]:
+    names = dict.fromkeys(
+        cell.device for cell in cells if experiments[cell.experiment].settings.sweep and not cell.sweep
+    )
+    return [f"{name} gets no sweep, as it spans several nodes. Sweep a device of one such node." for name in names]
 
 
 def _with_timing_budget(settings: Settings, host: Host) -> Settings:
@@ -198,7 +206,7 @@ def _cells(
     settings: Settings,
     devices: dict[str, DeviceSpec],
     basis: object,
-    evaluation_code: str,
+    code: dict[str, str],
 ) -> list[Cell]:
     experiment = spec.settings
     wanted = [_device_name(name, devices) for name in experiment.devices or devices]
@@ -208,6 +216,8 @@ def _cells(
     for name, device in sorted(chosen.items(), key=lambda item: item[1].settings.count):
         if KINDS[device.settings.kind].is_accelerator:
             gpus.setdefault(digest(device.identity.get("gpus", [])[:1], device.identity.get("cluster")), name)
+    sweep = digest(experiment.sweep, code["sweep"], code["try_batch"]) if experiment.sweep else None
+    inference = digest(experiment.inference.model_dump(), code["inference"]) if experiment.inference else None
     cells = []
     for name, device in chosen.items():
         scorers = [name] if KINDS[device.settings.kind].is_accelerator else [name, *gpus.values()]
@@ -223,7 +233,7 @@ def _cells(
                 ignored.add("workers")
             how = experiment.model_dump(exclude=ignored), settings.seed, device.settings.time_limit
             evaluations = {
-                scorer: digest(devices[scorer].identity, settings.repeats, evaluation_code) for scorer in scorers
+                scorer: digest(devices[scorer].identity, settings.repeats, code["evaluate"]) for scorer in scorers
             }
             fingerprint = digest(spec.recipe, basis, mode, how, device.identity)
             cells.append(
@@ -233,6 +243,8 @@ def _cells(
                     mode=mode,
                     fingerprint=fingerprint,
                     evaluations=evaluations,
+                    sweep=sweep if device.settings.nodes == 1 else None,
+                    inference=inference,
                 )
             )
         if not any(cell.device == name for cell in cells):

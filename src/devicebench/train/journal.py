@@ -4,7 +4,6 @@ import io
 import shutil
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 from tensorboard.compat.proto.event_pb2 import Event
@@ -19,12 +18,12 @@ from devicebench.records import FORMAT_VERSION, Run
 RESUME = "resume.pt"
 
 
-def interrupted(folder: Path, fresh: Run) -> tuple[Run, dict[str, Any]] | None:
-    """The run so far and its step's state, if the very same run was interrupted here."""
+def resume(folder: Path, fresh: Run, step: TrainStep) -> Run | None:
+    """If the very same run was interrupted here, restores the step and returns the run so far."""
     if not (folder / RESUME).exists():
         return None
     try:
-        saved = torch.load(folder / RESUME, weights_only=True)
+        saved = torch.load(folder / RESUME, weights_only=True, map_location="cpu", mmap=True)
         earlier = Run.model_validate_json(saved["run"])
     except Exception:  # Whatever is wrong with the file, starting again is right.
         return None
@@ -33,7 +32,10 @@ def interrupted(folder: Path, fresh: Run) -> tuple[Run, dict[str, Any]] | None:
         # A cluster may resume it on another kind of node, whose times must not be mixed in.
         return run.fingerprint, run.seed, run.plan and run.plan.techniques, run.hardware.label, run.versions
 
-    return (earlier, saved["step"]) if identity(earlier) == identity(fresh) else None
+    if identity(earlier) != identity(fresh):
+        return None
+    step.restore(saved["step"])
+    return earlier
 
 
 def clear(folder: Path, *, resuming: bool) -> None:
@@ -51,7 +53,7 @@ def note_epoch(folder: Path, run: Run, step: TrainStep, *, keep_all: bool) -> No
     save_whole(plain_weights(step.model), latest)
     _write_events(folder / "tensorboard", run)
     save_whole(
-        {"format_version": FORMAT_VERSION, "run": run.model_dump_json(), "step": step.state()},
+        {"format_version": FORMAT_VERSION, "run": run.model_dump_json(), "step": step.live_state()},
         folder / RESUME,
     )
     for older in [] if keep_all else set(latest.parent.glob("epoch-*.pt")) - {latest}:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from devicebench.devices.team import die_with_launcher, launch, own_rank
+from devicebench.config.settings import Device
+from devicebench.devices import memory
+from devicebench.devices.team import Team, die_with_launcher, launch, own_rank
 from devicebench.fast import TrainStep
 from devicebench.fast.randomness import seed_everything
 from devicebench.files import locked, write_whole
@@ -39,16 +41,26 @@ def train(study: Study, cell: Cell, repeat: int) -> None:
 
 
 def _train(study: Study, cell: Cell, repeat: int, folder: Path) -> None:
+    with memory.limited(memory.resident_limit(study.devices[cell.device].settings)):
+        run, team = _measured_run(study, cell, repeat, folder)
+    team.barrier()  # No rank has run out of memory.
+    if team.leads:
+        run.write(folder / RUN_RECORD)
+        (folder / journal.RESUME).unlink(missing_ok=True)
+    team.leave()
+
+
+def _measured_run(study: Study, cell: Cell, repeat: int, folder: Path) -> tuple[Run, Team]:
     device, seed = study.devices[cell.device].settings, study.seed + repeat
     work, model, step, plan, setup_seconds = set_up(study, cell, seed)
     team = work.team
     run = Run(
-        **cell.model_dump(exclude={"evaluations"}),
+        **cell.model_dump(include={"experiment", "device", "mode", "fingerprint"}),
         repeat=repeat,
         seed=seed,
         status="ok",
         settings={
-            "experiment": work.experiment.model_dump(mode="json"),
+            "experiment": work.experiment.model_dump(mode="json", exclude={"sweep", "inference"}),
             "device": device.model_dump(mode="json"),
         },
         hardware=team.opened.hardware,
@@ -64,7 +76,7 @@ def _train(study: Study, cell: Cell, repeat: int, folder: Path) -> None:
     )
     if step:
         with work.task.running("training"):
-            run = _train_epochs(work, step, run, folder, device.time_limit or math.inf)
+            run = _train_epochs(work, step, run, folder, device)
     if team.leads:
         save_whole(plain_weights(model), folder / WEIGHTS)
         witness = io.BytesIO()
@@ -74,22 +86,18 @@ def _train(study: Study, cell: Cell, repeat: int, folder: Path) -> None:
     if step:
         last = run.epochs[-1]
         run.phase_seconds = measure_phases(step, team, last.seconds / math.ceil(last.rows / work.order.batch_size))
-    if team.leads:
-        run.write(folder / RUN_RECORD)
-        (folder / journal.RESUME).unlink(missing_ok=True)
-    team.leave()
+    return run, team
 
 
-def _train_epochs(work: Workload, step: TrainStep, run: Run, folder: Path, time_limit: float) -> Run:
-    team = work.team
+def _train_epochs(work: Workload, step: TrainStep, run: Run, folder: Path, device: Device) -> Run:
+    team, time_limit = work.team, device.time_limit or math.inf
 
     def say(text: str) -> None:
         if team.leads:
             print(f"{run.experiment} on {run.device}, {run.mode}, repeat {run.repeat}: {text}", flush=True)
 
-    if earlier := journal.interrupted(folder, run):
-        run, state = earlier
-        step.restore(state)
+    if earlier := journal.resume(folder, run, step):
+        run = earlier
         run.resumed_after.append(len(run.epochs))
         say(f"resuming after epoch {len(run.epochs)}")
     team.barrier()
@@ -104,6 +112,7 @@ def _train_epochs(work: Workload, step: TrainStep, run: Run, folder: Path, time_
         epoch = run_epoch(work, step, number, seconds_left, say)
         run.epochs.append(epoch)
         run.peak_memory_bytes = max(run.peak_memory_bytes or 0, team.opened.peak_memory_bytes())
+        memory.refuse_peak_above(memory.resident_limit(device))
         if team.leads:
             if epoch.complete:
                 epoch.set_metrics(work.predictor(step.model, step.techniques).scores().metrics)

@@ -34,7 +34,7 @@ HALVES = that_change(Change.PRECISION)
 def tune(study: Study, cell: Cell) -> None:
     device = study.devices[cell.device].settings
     # Several devices are tuned as one of them, on its share of the batch.
-    opened = open_device(device.model_copy(update={"count": 1}))
+    opened = open_device(device.single)
     work = Workload.of(study, cell.experiment, Team(opened))
     with work.task.running("training"):
         plan = choose_plan(work, device, mixed=cell.mode == "mixed")

@@ -31,7 +31,7 @@ from devicebench.workflow.plan import plan
 from devicebench.workflow.terminal import Terminal
 
 QUICK_STUDY = PIPELINE / "config" / "config.yaml"
-TORCH_RULES = {"check", "tune", "train", "evaluate", "probe", "timing"}
+TORCH_RULES = {"check", "tune", "train", "evaluate", "probe", "timing", "sweep", "inference"}
 
 
 class Session:

@@ -90,10 +90,17 @@ class Wiring:
     def runs(self, wildcards: Any) -> list[Path]:
         return [run / name for run in self.study.runs(self.cell(wildcards)) for name in RUN_OUTPUTS]
 
+    def before_inference(self, wildcards: Any) -> list[Path]:
+        """The first repeat's checkpoint, and the first round, whose techniques the others take."""
+        cell = self.cell(wildcards)
+        run = [self.study.runs(cell)[0] / name for name in RUN_OUTPUTS]
+        return run if wildcards.round == "0" else [*run, self.study.inference(cell)[0]]
+
     def records(self) -> list[Path]:
         study = self.study
         timed = [study.layout.timed(study.timing.key)] if study.timing else []
-        return self._of_cells() + timed + [study.probed(name) for name in study.devices if study.probe]
+        extras = [path for cell in study.cells for path in study.extras(cell)]
+        return self._of_cells() + timed + extras + [study.probed(name) for name in study.devices if study.probe]
 
     def before_timing(self, wildcards: Any) -> list[Path]:
         """Like `needs`, for all cells at once."""
@@ -124,7 +131,7 @@ class Wiring:
             def value(wildcards: Any) -> Any:
                 device = self.study.devices[wildcards[wildcard]].settings if wildcard else None
                 if device and not whole:
-                    device = device.model_copy(update={"count": 1})
+                    device = device.single
                 return cluster.request(self.study, device).get(key)
 
             return value

@@ -1,0 +1,53 @@
+"""What stages write and later stages read."""
+
+from devicebench.records.base import FORMAT_VERSION, Manifest, Record, Stored
+from devicebench.records.findings import DatasetInfo, ModelCheck, Plan
+from devicebench.records.inference import Inference, Latencies
+from devicebench.records.probe import Probe, SweepPoint
+from devicebench.records.results import CellResults, DeviceResults, ExperimentResults, Results, Target
+from devicebench.records.runs import (
+    Difference,
+    Epoch,
+    Evaluation,
+    Failure,
+    Hardware,
+    Noise,
+    Run,
+    Score,
+    Scored,
+    Timing,
+    Timings,
+)
+from devicebench.records.sweep import BatchTrial, Sweep
+
+__all__ = [
+    "FORMAT_VERSION",
+    "BatchTrial",
+    "CellResults",
+    "DatasetInfo",
+    "DeviceResults",
+    "Difference",
+    "Epoch",
+    "Evaluation",
+    "ExperimentResults",
+    "Failure",
+    "Hardware",
+    "Inference",
+    "Latencies",
+    "Manifest",
+    "ModelCheck",
+    "Noise",
+    "Plan",
+    "Probe",
+    "Record",
+    "Results",
+    "Run",
+    "Score",
+    "Scored",
+    "Stored",
+    "Sweep",
+    "SweepPoint",
+    "Target",
+    "Timing",
+    "Timings",
+]

@@ -1,0 +1,48 @@
+"""What all records share, and the version of their format.
+
+Released records must open in every later release: add fields with defaults, and raise
+FORMAT_VERSION, with a validator that migrates the older form, for any other change.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from devicebench.errors import UserError, brief
+from devicebench.files import write_whole
+
+FORMAT_VERSION = 2
+
+
+def stored_as(name: str, **options: Any) -> Any:
+    """A field that keeps, in files, the name that it had when all tasks were image classification."""
+    return Field(validation_alias=name, serialization_alias=name, **options)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings", protected_namespaces=(), populate_by_name=True)
+
+
+class Stored(Record):
+    format_version: int = FORMAT_VERSION
+
+    def write(self, path: Path) -> None:
+        write_whole(path, self.model_dump_json(indent=1, by_alias=True) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{path} was written by a newer devicebench. Upgrade to open it.")
+            return cls.model_validate(content)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path} is damaged ({brief(error)}). Delete it and run again.") from None
+
+
+class Manifest(Stored):
+    """A rule's output that stands for an entry in the cache."""
+
+    entry: str
