@@ -1,8 +1,10 @@
 """Measure a cell's training at several batch sizes."""
 
+from pathlib import Path
+
 from devicebench.stage import stage
 
 with stage(__doc__, "cell") as (study, arguments):
     from devicebench.sweep.job import sweep
 
-    sweep(study, study.cell(arguments.cell))
+    sweep(study, study.cell(arguments.cell), Path(__file__).with_name("try_batch.py"))

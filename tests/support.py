@@ -26,6 +26,7 @@ from devicebench.devices.hardware import usable_cores
 from devicebench.devices.runtime import open_device
 from devicebench.devices.team import Team
 from devicebench.evaluate.score import evaluate
+from devicebench.inference.job import serve
 from devicebench.launcher import client, servers
 from devicebench.prepare.job import prepare_dataset
 from devicebench.records import Run
@@ -166,6 +167,10 @@ class Project:
                 train(study, cell, repeat)
             for scorer in cell.evaluations:
                 evaluate(study, cell, scorer)
+            for number in range(len(study.inference(cell))):
+                serve(study, cell, number)
+            if cell.sweep:
+                finish(self.stage(study, "sweep", cell.name))
         aggregate(study)
         return study
 

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 IN_IMAGE = "DEVICEBENCH_IN_IMAGE"
 """The variable by which a job knows that it runs in container mode."""
 UNEXPLAINED = "the job ended without a message. It was killed, perhaps for lack of memory or time."
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_status_alloc_failed", "allocation_failed")
+"""In the words of CUDA, the CPU's allocator, cuBLAS and cuDNN."""
 DOWNLOADERS = ("huggingface_hub/file_download.py", "huggingface_hub/_snapshot_download.py", "torch/hub.py")
 PACKAGE_OF_MODULE = {
     "PIL": "pillow",
@@ -79,7 +81,7 @@ def _install_line(module: str) -> str:
 
 def is_out_of_memory(error: Exception) -> bool:
     text = str(error).lower()
-    return isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text
+    return isinstance(error, MemoryError) or any(words in text for words in OUT_OF_MEMORY)
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

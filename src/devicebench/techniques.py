@@ -1,11 +1,20 @@
 """The techniques that a plan can name, in the order of trying."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+
+from devicebench.errors import brief, is_out_of_memory
 
 
 class StepsAside(ValueError):
     """A technique does not suit this model, optimizer or data. The message says why."""
+
+
+def why_dropped(error: Exception) -> str:
+    """What a technique's failure means to the user."""
+    if isinstance(error, StepsAside):
+        return str(error)
+    return "it runs out of memory" if is_out_of_memory(error) else f"it fails on this model ({brief(error)})"
 
 
 class Chosen(Enum):
@@ -158,6 +167,23 @@ _ROWS = [
     ),
 ]
 TECHNIQUES = {technique.name: technique for technique in _ROWS}
+SERVING_TECHNIQUES = [
+    TECHNIQUES["keep_memory"],
+    TECHNIQUES["cudnn_autotune"],
+    Technique("inference_mode", "torch.inference_mode in place of no_grad", Chosen.ALWAYS),
+    TECHNIQUES["bf16"],
+    TECHNIQUES["fp16"],
+    replace(TECHNIQUES["cuda_graph"], text="the forward pass is captured once and replayed", chosen=Chosen.ALWAYS),
+    Technique(
+        "frozen",
+        "the pass is traced with its weights as constants, which folds BatchNorm in and leaves Python out",
+        Chosen.IF_FASTER,
+        needs=(Need.FIXED_SHAPES, Need.NO_HOST_STATE),
+    ),
+    *(replace(TECHNIQUES[name], chosen=Chosen.IF_FASTER) for name in ("channels_last", "pool_first", "fourier_conv")),
+    replace(TECHNIQUES["compile"], excludes=("frozen",)),
+]
+"""Those that `inference` tries, in this order, at each batch size."""
 
 
 def that_change(change: Change) -> set[str]:

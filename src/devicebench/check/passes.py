@@ -50,6 +50,7 @@ def inspect_passes(task: Task, model: nn.Module, example: Example) -> ModelCheck
         loss.backward()
     found = ModelCheck(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
+        train_count=task.info.train_count,
         forward_flops_per_item=forward_flops / (example.items or 1),
         train_flops_per_item=counter.get_total_flops() / (example.items or 1),
         has_dropout=not torch.equal(torch_state, torch.get_rng_state()),

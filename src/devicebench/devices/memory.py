@@ -7,11 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from devicebench.config.settings import Device
+from devicebench.devices import hardware
 from devicebench.devices.kinds import KINDS
 from devicebench.files import read_optional
 
 LOOK_EVERY_CPU_SECONDS = 0.05
+USABLE_SHARE = 0.7
+"""Of the free memory. The rest is for the operator that crosses the limit."""
 
 
 def peak_bytes() -> int:
@@ -30,6 +35,12 @@ def forget_peak() -> None:
 def resident_limit(device: Device) -> int | None:
     """An accelerator's limit is on its own memory, and its allocator keeps it."""
     return None if KINDS[device.kind].is_accelerator else device.memory_limit_bytes
+
+
+def usable_bytes(device: Device) -> int:
+    """The most that this process may hold from now on, under the device's limit and beside what else runs."""
+    room = psutil.Process().memory_info().rss + int(USABLE_SHARE * hardware.free_memory_bytes())
+    return min(room, resident_limit(device) or room)
 
 
 def refuse_peak_above(limit: int | None) -> None:

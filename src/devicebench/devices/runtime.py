@@ -1,23 +1,25 @@
 """Each kind of device with torch: opening it, its memory, and its description. `kinds` has the rest."""
 
+import gc
 import os
 import platform
-import resource
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
-from pathlib import Path
 
+import psutil
 import torch
 
 from devicebench.config.settings import Device
-from devicebench.devices import diagnosis, hardware
+from devicebench.devices import diagnosis, hardware, memory
 from devicebench.devices.clock import clock
 from devicebench.devices.precision import fp32_precision, set_fp32_precision, use_full_fp32
 from devicebench.errors import UserError, brief
-from devicebench.files import read_optional
+from devicebench.fast.allocator import return_memory
 from devicebench.records import Hardware
+
+CONTEXT_BYTES = 768 * 2**20
+"""Of a memory limit, what is set aside for CUDA's context and kernels, which the allocator does not count."""
 
 
 class Opened:
@@ -29,7 +31,7 @@ class Opened:
         cores = hardware.usable_cores()
         threads = max(1, min(spec.threads or cores, cores // spec.processes))
         torch.set_num_threads(threads)
-        self.kind = spec.kind
+        self.kind, self.limit_bytes = spec.kind, spec.memory_limit_bytes
         self.hardware = Hardware(host=platform.node(), cpu=hardware.cpu_model(), threads=threads, cores=cores)
         self.device = torch.device("cpu")
         """Where this process computes."""
@@ -48,16 +50,18 @@ class Opened:
         return "bf16" if hardware.cpu_has_bf16() else None
 
     def free_memory_bytes(self) -> int:
-        return hardware.free_memory_bytes()
+        if not self.limit_bytes:
+            return hardware.free_memory_bytes()
+        return min(hardware.free_memory_bytes(), max(0, self.limit_bytes - psutil.Process().memory_info().rss))
+
+    def leave_unused(self, share: float) -> None:
+        """Keep the allocator out of this share of an accelerator's memory."""
 
     def forget_peak_memory(self) -> None:
-        """A process's resident peak stays."""
+        memory.forget_peak()
 
     def peak_memory_bytes(self) -> int:
-        for line in read_optional(Path("/proc/self/status")).splitlines():
-            if line.startswith("VmHWM:"):
-                return int(line.split()[1]) * 1024
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return memory.peak_bytes()
 
     def versions(self) -> dict[str, str]:
         found = {"python": platform.python_version(), "torch": str(torch.__version__)}
@@ -80,14 +84,28 @@ class OpenedCuda(Opened):
         self.gpu_uuids = [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in indices]
         self.hardware.gpus = [torch.cuda.get_device_name(index) for index in indices]
         self.hardware.driver = gpus.driver
+        self.hardware.unasked_gpus = torch.cuda.device_count() - 1 - indices[-1]
+        if self.limit_bytes:
+            self._cap(self.limit_bytes - CONTEXT_BYTES)
         # With gloo beside NCCL, host values are exchanged without waiting for the GPU.
         self.process_group_backend = "cpu:gloo,cuda:nccl"
 
     def half_precision(self) -> str | None:
         return "bf16" if torch.cuda.get_device_capability(self.device) >= (8, 0) else "fp16"
 
+    def _cap(self, allowed_bytes: float) -> None:
+        for device in self.driven:
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, allowed_bytes / total)), device)
+
     def free_memory_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[0]
+        free = torch.cuda.mem_get_info(self.device)[0]
+        if not self.limit_bytes:
+            return free
+        return min(free, max(0, self.limit_bytes - CONTEXT_BYTES - torch.cuda.memory_reserved(self.device)))
+
+    def leave_unused(self, share: float) -> None:
+        self._cap((1 - share) * (self.free_memory_bytes() + torch.cuda.memory_reserved(self.device)))
 
     def forget_peak_memory(self) -> None:
         """cuDNN's autotuning tries workspaces of gigabytes, which training does not need."""
@@ -103,6 +121,13 @@ class OpenedCuda(Opened):
 def open_device(spec: Device, rank: int = 0) -> Opened:
     """A device that is absent is an error."""
     return {"cpu": Opened, "cuda": OpenedCuda}[spec.kind](spec, rank)
+
+
+def release_memory() -> None:
+    """Give back what is no longer used, on every device. Steps hold cycles, and allocators keep what was freed."""
+    gc.collect()
+    return_memory()
+    torch.cuda.empty_cache()
 
 
 def _create_context(name: str, device: torch.device, driver: str | None) -> None:

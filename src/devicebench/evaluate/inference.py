@@ -3,7 +3,7 @@
 import numpy as np
 
 from devicebench.devices.clock import median_seconds
-from devicebench.fast.nested import copied, mapped
+from devicebench.fast.nested import copied, to_host
 from devicebench.workload.predict import Predictor
 
 SECONDS = 0.1
@@ -16,10 +16,7 @@ def measure_inference(predictor: Predictor, rows: int) -> tuple[float, float]:
 
     def answer() -> None:
         # A task's function may change its batch.
-        mapped(
-            lambda leaf: leaf.cpu() if hasattr(leaf, "cpu") else leaf,
-            task.predict(predictor.model, predictor.on_device(copied(held_out))),
-        )
+        to_host(task.predict(predictor.model, predictor.on_device(copied(held_out))))
 
     with predictor.evaluating():
         return median_seconds(answer, predictor.device, SECONDS), items

@@ -33,8 +33,12 @@ class Replay:
 
 def replays(work: Work, examples: Sequence[Any], device: torch.device) -> dict[object, Replay]:
     """By their shapes. `work` must have run on the examples before, and making the replays may run it again."""
-    recorder = _cuda_recorder(device) if device.type == "cuda" else lambda body: body
+    recorder = recorder_for(device)
     return {shapes(example): Replay(work, example, device, recorder) for example in examples}
+
+
+def recorder_for(device: torch.device) -> Recorder:
+    return _cuda_recorder(device) if device.type == "cuda" else lambda body: body
 
 
 def _cuda_recorder(device: torch.device) -> Recorder:

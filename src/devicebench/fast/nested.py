@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 PLAIN = {int, float, str}
+WHOLE = (torch.Tensor, PackedSequence)
 
 
 def mapped(change: Callable[[Any], Any], batch: Any) -> Any:
     """A batch of the same types, with every leaf changed. A list of plain values, such as tokens, is one leaf."""
-    if isinstance(batch, torch.Tensor | PackedSequence) or (type(batch) is list and set(map(type, batch)) <= PLAIN):
+    if isinstance(batch, WHOLE) or (type(batch) is list and set(map(type, batch)) <= PLAIN):
         return change(batch)
     if isinstance(batch, tuple) and hasattr(batch, "_make"):
         return batch._make(mapped(change, each) for each in batch)
@@ -62,6 +63,17 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return mapped(move, batch)
+
+
+def to_host(outputs: Any) -> Any:
+    """It returns once they have arrived."""
+    return mapped(lambda leaf: leaf.cpu() if hasattr(leaf, "cpu") else leaf, outputs)
+
+
+def with_leaves(example: Any, new: Iterable[Any]) -> Any:
+    """A batch like the example, of these leaves."""
+    given = iter(new)
+    return mapped(lambda _: next(given), example)
 
 
 def shapes(batch: Any) -> tuple[torch.Size, ...]:

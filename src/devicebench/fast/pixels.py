@@ -21,9 +21,11 @@ class Pixels:
         # One value for all channels keeps the CPU's arithmetic vectorised in either layout.
         simplest = [values[0, 0, 0] if (values == values[0]).all() else values for values in on_host]
         self._mean, self._std = (values.to(device) for values in simplest)
+        # CUDA divides by a number on the host as a product with its reciprocal, which rounds differently.
+        self._brightest = torch.tensor(255.0, device=device)
 
     def __call__(self, images: torch.Tensor, layout: torch.memory_format = torch.contiguous_format) -> torch.Tensor:
-        scaled = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=layout).div_(255)
+        scaled = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=layout).div_(self._brightest)
         return scaled.sub_(self._mean).div_(self._std) if self._normalizes else scaled
 
 

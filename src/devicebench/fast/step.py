@@ -23,6 +23,7 @@ from devicebench.fast.graph import Replay, replays
 from devicebench.fast.nested import copied, mapped, shapes, to_device
 from devicebench.fast.randomness import random_state_kept
 from devicebench.fast.rewrite import REWRITES
+from devicebench.fast.shelf import Shelf, fill
 from devicebench.fast.source import Batch, BatchSource, Part
 from devicebench.fast.trace import Trace
 from devicebench.fast.updates import MakeOptimizer, Updates, host_copy
@@ -70,12 +71,13 @@ class TrainStep:
         self._updates = make_updates()
         objective = Objective(self.model, loss or partial(classification_loss, label_smoothing=label_smoothing))
 
-        start = self.state()
+        weights, fresh = Shelf(self.model_tensors()), mapped(host_copy, self._updates.state())
         with random_state_kept(self.device, self.model):
             self._warm_up(objective, wrap)
         if not self._replays:
             self._updates = make_updates()  # An optimizer may keep more than its state shows.
-        self.restore(start)
+        fill(self.model_tensors(), weights)
+        self._updates.restore(fresh)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:

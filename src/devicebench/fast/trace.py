@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from devicebench.fast.nested import leaves, mapped
+from devicebench.fast.nested import leaves, with_leaves
 from devicebench.techniques import StepsAside
 
 aten = torch.ops.aten
@@ -24,8 +24,7 @@ class Trace:
         self._parameters: list[torch.Tensor] = []
 
         def passes(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            given = iter(tensors)
-            loss = loss_of(mapped(lambda _: next(given), example))
+            loss = loss_of(with_leaves(example, tensors))
             gradients: list[torch.Tensor] = []
             for parameter, gradient in zip(
                 parameters, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True

@@ -1,6 +1,5 @@
 """Putting a checkpoint's weights into a model, and writing ours."""
 
-import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from devicebench.errors import UserError
-from devicebench.files import write_whole
+from devicebench.files import whole_file
 from devicebench.models.adapt import OUTPUT_LAYERS, add_caution, add_note
 from devicebench.models.checkpoint import read_checkpoint
 from devicebench.models.class_order import other_class_order
@@ -21,18 +20,31 @@ MOST_LISTED = 8
 
 
 def plain_weights(model: nn.Module) -> dict[str, Any]:
+    """On the CPU and in the usual layout. What is so already is not copied."""
+    seen: set[int] = set()
+
+    def plain(value: torch.Tensor) -> torch.Tensor:
+        if value.layout != torch.strided:
+            return value.cpu()
+        storage = value.untyped_storage()
+        # Tied weights and views are stored apart, since other formats refuse shared memory.
+        is_shared = storage.data_ptr() in seen or storage.nbytes() != value.nbytes
+        seen.add(storage.data_ptr())
+        return value.to("cpu", copy=is_shared).contiguous()
+
     return {
-        key: value.detach().to("cpu", copy=True).clone(memory_format=torch.contiguous_format)
-        if isinstance(value, torch.Tensor)
-        else value
-        for key, value in model.state_dict().items()
+        key: plain(value) if isinstance(value, torch.Tensor) else value for key, value in model.state_dict().items()
     }
 
 
 def save_whole(content: object, path: Path) -> None:
-    buffer = io.BytesIO()
-    torch.save(content, buffer)
-    write_whole(path, buffer.getvalue())
+    with whole_file(path) as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch's writer covers a full disk with an error of its own.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 def load_weights(

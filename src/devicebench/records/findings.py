@@ -36,6 +36,8 @@ class DatasetInfo(Stored):
 
 class ModelCheck(Stored):
     parameters: int
+    train_count: int = 0
+    """The training set's rows. 0 in older records."""
     forward_flops_per_item: float = stored_as("forward_flops_per_image")
     """An item is the task's unit of work, such as an image or a token."""
     train_flops_per_item: float = stored_as("train_flops_per_image")

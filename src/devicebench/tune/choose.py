@@ -1,24 +1,22 @@
 """A cell's plan. Every technique in it was checked against the plain step; those that may lose were timed."""
 
-import gc
 import math
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
-import torch
-
 from devicebench.config.settings import Device
-from devicebench.devices import hardware
+from devicebench.devices import hardware, memory
 from devicebench.devices.runtime import open_device
 from devicebench.devices.team import Team
-from devicebench.errors import UserError, brief
+from devicebench.errors import UserError, is_out_of_memory
 from devicebench.fast.source import BatchSource
 from devicebench.records import Plan
 from devicebench.study.model import Cell, Study
-from devicebench.techniques import TECHNIQUES, Change, Chosen, Need, StepsAside, Technique, that_change
-from devicebench.tune.trials import Contender, least_trial_seconds, time_ratio
+from devicebench.techniques import TECHNIQUES, Change, Chosen, Need, StepsAside, Technique, that_change, why_dropped
+from devicebench.tune.room import has_room_for_two, is_bounded, make_room
+from devicebench.tune.trials import Contender, least_trial_seconds, time_alone, time_ratio
 from devicebench.tune.verify import Verifier
 from devicebench.workload.setup import import_what_steps_would
 from devicebench.workload.workload import Workload
@@ -50,45 +48,71 @@ def choose_plan(work: Workload, device: Device, *, mixed: bool) -> Plan:
     import_what_steps_would()
     work.model(seed=0)  # And what the model imports.
     started = time.perf_counter()
-    plan = Tuner(work, device, mixed).choose()
+    plan = _plan_that_fits(work, device, mixed)
     plan.tune_seconds = time.perf_counter() - started
     return plan
 
 
+def _plan_that_fits(work: Workload, device: Device, mixed: bool) -> Plan:
+    """Where the plain step runs out of memory, a smaller batch is tuned: with its plan, training may yet fit."""
+    least = min(2 * work.order.micro_batches, work.order.batch_size)
+    size = max(min(2, work.order.batch_size), math.ceil(work.order.batch_size / (device.count * device.nodes)))
+    while True:
+        try:
+            return Tuner(work, device, mixed, size).choose()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        if size <= least:
+            return Plan(dropped=dict.fromkeys(_suited(device), "even the plain step runs out of memory"))
+        size = max(least, size // 2)
+
+
+def _suited(device: Device) -> list[str]:
+    kind = device.kind
+    return [name for name, each in TECHNIQUES.items() if kind in each.kinds and kind not in each.only_if_pinned_on]
+
+
 class Tuner:
-    def __init__(self, work: Workload, device: Device, mixed: bool) -> None:
+    def __init__(self, work: Workload, device: Device, mixed: bool, batch_size: int) -> None:
         self.whole = work
-        share = max(min(2, work.order.batch_size), math.ceil(work.order.batch_size / device.count))
-        self.work = replace(work, order=replace(work.order, batch_size=share))
+        self.work = replace(work, order=replace(work.order, batch_size=batch_size))
         self.device, self.mixed, self.pinned = device, mixed, work.experiment.plan
         self.plan = Plan(pinned=self.pinned is not None)
-        self.verifier = Verifier(self.work)
         self.sources: dict[frozenset[str], BatchSource] = {}
         self.holder: Contender | None = None
+        """The plan so far, where there is room to keep it."""
+        self.step_seconds: float | None = None
+        """Of the plan so far, once it has been timed at the real batch size."""
         self.trial_seconds = 0.0
+        with self._within_limit():
+            self.verifier = Verifier(self.work)
+            if memory.resident_limit(device):  # On a CPU, the verifier's batches are small.
+                self._contender([])
+
+    def _within_limit(self) -> AbstractContextManager[None]:
+        make_room(self.work)
+        return memory.limited(memory.resident_limit(self.device))
 
     def choose(self) -> Plan:
         wanted = self._wanted()
         for technique in TECHNIQUES.values():
             if technique.name not in wanted:
                 continue
+            before = self.plan.model_copy(deep=True)
             try:
-                self._refuse_unmet_needs(technique)
-                self._add(technique)
+                with self._within_limit():
+                    self._refuse_unmet_needs(technique)
+                    self._add(technique)
             except UserError:
                 raise
-            except StepsAside as error:
-                self.plan.dropped[technique.name] = str(error)
             except Exception as error:  # Any model may meet any technique, and then the plain step is the answer.
-                self.plan.dropped[technique.name] = f"it fails on this model ({brief(error)})"
+                self.plan = before
+                self.plan.dropped[technique.name] = why_dropped(error)
         return self.plan
 
     def _wanted(self) -> set[str]:
-        kind = self.device.kind
-        suited = [
-            name for name, each in TECHNIQUES.items() if kind in each.kinds and kind not in each.only_if_pinned_on
-        ]
-        wanted = set(suited if self.pinned is None else self.pinned) - HALVES
+        wanted = set(_suited(self.device) if self.pinned is None else self.pinned) - HALVES
         wanted -= {name for name in wanted if TECHNIQUES[name].chosen is Chosen.AS_HELPER}
         if self.mixed:
             pinned = [name for name in self.pinned or [] if name in HALVES]
@@ -132,37 +156,40 @@ class Tuner:
         if self.pinned is not None or technique.chosen in (Chosen.ALWAYS, Chosen.IN_MIXED):
             return self._adopt(technique)
         if self._has_time_for(technique):
-            # There may be room for one step on the GPU, though not for two side by side.
-            with suppress(torch.OutOfMemoryError):
-                return self._trial(technique)
+            return self._trial(technique)
         if technique.chosen is Chosen.UNLESS_SLOWER:
             return self._adopt(technique)
-        raise StepsAside("the run is too short to repay a trial, or tune_budget or memory too small for one")
+        raise StepsAside("the run is too short to repay a trial, or tune_budget too small for one")
 
     def _adopt(self, technique: Technique) -> None:
-        self.holder = None
+        self.holder = self.step_seconds = None
         techniques = self._verified(technique, self.plan.techniques)
-        # A GPU's memory may run out only beside the resident data, and at the real batch size.
-        if self.work.team.opened.is_accelerator or Change.MEMORY in technique.changes:
-            self.holder = self._contender(techniques)
+        # Memory may run out only beside the resident data, and at the real batch size.
+        if is_bounded(self.work) or Change.MEMORY in technique.changes:
+            self._hold(self._contender(techniques))
         self.plan.techniques = techniques
 
     def _trial(self, technique: Technique) -> None:
         """Against the plan so far, whose place it takes where the two exclude each other."""
         rivals = [name for name in self.plan.techniques if name in technique.excludes and name not in HALVES]
         techniques = self._verified(technique, [name for name in self.plan.techniques if name not in rivals])
-        started = time.perf_counter()
-        challenger = self._contender(techniques)
-        ratio = time_ratio(challenger, self._holder(), (self._budget() - self.trial_seconds) / 2)
+        started, seconds = time.perf_counter(), (self._budget() - self.trial_seconds) / 2
+        if has_room_for_two(self.work):
+            challenger = self._contender(techniques)
+            self.holder = self.holder or self._contender(self.plan.techniques)
+            ratio = time_ratio(challenger, self.holder, seconds)
+        else:
+            self.step_seconds = time_alone(self._contender(self.plan.techniques), seconds)
+            challenger = self._contender(techniques)
+            ratio = time_alone(challenger, seconds) / self.step_seconds
         self.trial_seconds += time.perf_counter() - started
         if ratio > (1 if technique.chosen is Chosen.UNLESS_SLOWER else 1 - LEAST_GAIN):
             raise StepsAside(f"a step took {ratio:.0%} of the time without it")
-        self.plan.techniques, self.holder = techniques, challenger
+        self.plan.techniques = techniques
+        self._hold(challenger)
         self.plan.dropped |= dict.fromkeys(rivals, f"{technique.name} is faster")
 
     def _verified(self, technique: Technique, others: list[str]) -> list[str]:
-        if self.work.team.opened.is_accelerator:
-            gc.collect()  # Steps hold cycles, and those hold the GPU's memory.
         techniques = [*others, technique.name]
         if technique.changes == (Change.BATCHES,):
             self.verifier.verify_batches(techniques)
@@ -186,21 +213,22 @@ class Tuner:
         return self.sources[key]
 
     def _contender(self, techniques: Sequence[str]) -> Contender:
+        make_room(self.work)
         return Contender(self.work.step(self.work.model(seed=0), self._source(techniques), techniques))
 
-    def _holder(self) -> Contender:
-        self.holder = self.holder or self._contender(self.plan.techniques)
-        return self.holder
+    def _hold(self, contender: Contender) -> None:
+        self.step_seconds = contender.step_seconds
+        self.holder = contender if has_room_for_two(self.work) else None
 
     def _step_seconds(self) -> float:
-        return self.holder.step_seconds if self.holder else self.verifier.step_seconds
+        return self.step_seconds or self.verifier.step_seconds
 
     def _budget(self) -> float:
         """By the whole run: whoever times a part of it with time_limit wants the plan for all of it."""
         return min(self.work.experiment.tune_budget, TRIAL_SHARE * self.whole.steps * self._step_seconds())
 
     def _has_time_for(self, technique: Technique) -> bool:
-        if self.holder is None and self._budget() >= least_trial_seconds(self._step_seconds()):
-            self._holder()  # The estimate so far came from small batches.
+        if self.step_seconds is None and self._budget() >= least_trial_seconds(self._step_seconds()):
+            self._hold(self._contender(self.plan.techniques))  # The estimate so far came from small batches.
         cost = least_trial_seconds(self._step_seconds()) + technique.setup_seconds
         return cost <= self._budget() - self.trial_seconds

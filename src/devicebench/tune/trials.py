@@ -35,11 +35,23 @@ class Contender:
 
 def time_ratio(challenger: Contender, holder: Contender, seconds: float) -> float:
     """The challenger's step time over the holder's, from turns that alternate so that drift cancels."""
-    steps = max(1, min(50, round(TURN_SECONDS / holder.step_seconds)))
-    rounds = max(LEAST_ROUNDS, min(ROUNDS, int(seconds / (2 * steps * holder.step_seconds))))
+    steps, rounds = _turns(holder, seconds)
     pairs = [(challenger.time(steps), holder.time(steps)) for _ in range(rounds)]
     challenger.step_seconds, holder.step_seconds = (median(times) for times in zip(*pairs, strict=True))
     return median(ours / theirs for ours, theirs in pairs)
+
+
+def time_alone(contender: Contender, seconds: float) -> float:
+    """Its step time, where there is no room for another to take turns with."""
+    steps, rounds = _turns(contender, seconds)
+    contender.step_seconds = median(contender.time(steps) for _ in range(rounds))
+    return contender.step_seconds
+
+
+def _turns(contender: Contender, seconds: float) -> tuple[int, int]:
+    """The steps of a turn, and how many turns each of two contenders has time for."""
+    steps = max(1, min(50, round(TURN_SECONDS / contender.step_seconds)))
+    return steps, max(LEAST_ROUNDS, min(ROUNDS, int(seconds / (2 * steps * contender.step_seconds))))
 
 
 def least_trial_seconds(step_seconds: float) -> float:

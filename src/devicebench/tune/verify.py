@@ -2,11 +2,11 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,13 @@ from torch import nn
 
 from devicebench.devices.clock import clock
 from devicebench.devices.runtime import without_tf32
+from devicebench.fast import Batch, TrainStep
 from devicebench.fast.nested import are_equal, to_device
 from devicebench.fast.randomness import seed_everything
+from devicebench.fast.shelf import Shelf, fill, pieces
 from devicebench.fast.source import BatchSource
-from devicebench.fast.updates import host_copy
 from devicebench.techniques import Change, StepsAside, that_change
+from devicebench.tune.room import make_room
 from devicebench.workload.task import spread_over
 from devicebench.workload.workload import Workload
 
@@ -33,8 +35,12 @@ JITTER = 2**-21
 MOST_LOSS_TOLERANCE, MOST_UPDATE_TOLERANCE = 0.02, 0.7
 """However much a model magnifies rounding."""
 
-Steps = list[tuple[float, list[torch.Tensor]]]
-"""Per step: the loss, and the change of the parameters and of the buffers."""
+
+class Errors(NamedTuple):
+    """The worst relative error of a step's loss, and of its change to the parameters or the buffers."""
+
+    loss: float
+    update: float
 
 
 class Differs(StepsAside):
@@ -61,11 +67,17 @@ class Verifier:
         self._set_mode = self._steadiest_mode()
         self.step_seconds = math.inf
         """A rough time for a step at the real batch size, under the techniques last checked."""
-        self._weights: list[list[torch.Tensor]] = []
-        self._reference = self._steps([])
+        self._losses: list[float] = []
+        self._weights: list[Shelf] = []
+        """The plain step's, before its first step and after each."""
+        with self._step([]) as step:
+            self._weights.append(Shelf(step.model_tensors()))
+            for number, batch in enumerate(step.batches.epoch(0)):
+                self._losses.append(self._take(step, batch, number))
+                self._weights.append(Shelf(step.model_tensors()))
 
     def verify(self, techniques: Sequence[str]) -> None:
-        loss, update = self._errors(self._steps(techniques))
+        loss, update = self._errors(techniques)
         if that_change(Change.PRECISION).intersection(techniques):
             # 16 bits change small gradients, and loss scaling skips steps: there we ask for finite values.
             loss_limit, update_limit = HALF_LOSS_TOLERANCE, sys.float_info.max
@@ -93,23 +105,31 @@ class Verifier:
     @cached_property
     def _own_tolerances(self) -> tuple[float, float]:
         """Deep untrained networks magnify rounding. The plain step shows by how much, if its weights are jittered."""
-        loss, update = self._errors(self._steps([], jitter=JITTER))
+        loss, update = self._errors([], jitter=JITTER)
         return (
             min(max(LOSS_TOLERANCE, 3 * loss), MOST_LOSS_TOLERANCE),
             min(max(UPDATE_TOLERANCE, 3 * update), MOST_UPDATE_TOLERANCE),
         )
 
-    def _errors(self, steps: Steps) -> tuple[float, float]:
-        """The worst relative error of a loss and of an update. NaN is the worst of all."""
+    def _errors(self, techniques: Sequence[str], jitter: float = 0.0) -> Errors:
         losses, updates = [], []
-        for (loss, update), (true_loss, true_update) in zip(steps, self._reference, strict=True):
-            losses.append(abs(loss - true_loss) / max(abs(true_loss), 0.01))
-            for ours, true in zip(update, true_update, strict=True):
-                updates.append(float((ours - true).norm() / true.norm().clamp(min=1e-12)))
-        return float(np.max(losses)), float(np.max(updates))
+        with self._step(techniques) as step:
+            for number, batch in enumerate(step.batches.epoch(0)):
+                before, after = self._weights[number : number + 2]
+                parameters = sum(1 for _ in pieces(step.model.parameters()))
+                fill(step.model_tensors(), (start for _, start in _jittered(before, parameters, jitter)))
+                loss, true_loss = self._take(step, batch, number), self._losses[number]
+                losses.append(abs(loss - true_loss) / max(abs(true_loss), 0.01))
+                changes = zip(_jittered(before, parameters, jitter), after, pieces(step.model_tensors()), strict=True)
+                squares = np.array([_squares(*starts, true, ours) for starts, true, ours in changes])
+                for group in (squares[:parameters], squares[parameters:]):
+                    error, size = np.sqrt(group.sum(axis=0))
+                    updates.append(error / max(size, 1e-12))
+        return Errors(float(np.max(losses)), float(np.max(updates)))  # NaN is the worst of all.
 
     def try_in_training_mode(self, techniques: Sequence[str]) -> None:
         """With dropout on, a model may take paths that `verify` does not. Making a step runs it."""
+        make_room(self._work)
         self._work.step(self._work.model(seed=0), self._work.batches(0, techniques), techniques)
 
     def _steadiest_mode(self) -> Callable[[nn.Module], None]:
@@ -130,39 +150,44 @@ class Verifier:
                     return set_mode
         return _dropout_layers_off
 
-    def _steps(self, techniques: Sequence[str], jitter: float = 0.0) -> Steps:
-        work = self._work
-        model = work.model(seed=0)
+    @contextmanager
+    def _step(self, techniques: Sequence[str]) -> Iterator[TrainStep]:
+        make_room(self._work)
+        model = self._work.model(seed=0)
         self._set_mode(model)
-        parameters = len(list(model.parameters()))
-        results = []
         with without_tf32():
-            step = work.step(model, work.batches(0, techniques), techniques)
-            for number, batch in enumerate(step.batches.epoch(0)):
-                if number == len(self._weights):
-                    self._weights.append([host_copy(tensor) for tensor in step.model_tensors()])
-                weights = list(self._weights[number])
-                if jitter:
-                    weights[:parameters] = [
-                        each * (1 + jitter * torch.randn(each.shape)) for each in weights[:parameters]
-                    ]
-                with torch.no_grad():
-                    for tensor, weight in zip(step.model_tensors(), weights, strict=True):
-                        tensor.copy_(weight)
-                seed_everything(number)
-                started = clock(work.device)
-                loss = step(batch, step.base_lr / 2**number).item()
-                if number == 0 and not jitter:
-                    self.step_seconds = (clock(work.device) - started) * self._scale
-                pairs = zip(step.model_tensors(), weights, strict=True)
-                # A mask of infinities has not changed, though infinity less itself is NaN.
-                changes = [
-                    (after.detach().cpu().float() - before.float()).masked_fill(before.isinf(), 0).flatten()
-                    for after, before in pairs
-                ]
-                groups = [changes[:parameters], changes[parameters:]]
-                results.append((loss, [torch.cat(group) for group in groups if group]))
-        return results
+            yield self._work.step(model, self._work.batches(0, techniques), techniques)
+
+    def _take(self, step: TrainStep, batch: Batch, number: int) -> float:
+        seed_everything(number)
+        started = clock(step.device)
+        loss = step(batch, step.base_lr / 2**number).item()
+        if number == 0:
+            self.step_seconds = (clock(step.device) - started) * self._scale
+        return loss
+
+
+def _jittered(weights: Shelf, parameters: int, jitter: float) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each piece as it is, and as a step starts from it. The first are parameters, shaken alike each time."""
+    random = torch.Generator().manual_seed(0)
+    for number, piece in enumerate(weights):
+        if jitter and number < parameters:
+            yield piece, piece * (1 + jitter * torch.randn(piece.shape, generator=random))
+        else:
+            yield piece, piece
+
+
+def _squares(
+    true_start: torch.Tensor, our_start: torch.Tensor, true_end: torch.Tensor, our_end: torch.Tensor
+) -> tuple[float, float]:
+    """The squared norms of our change's error, and of the true change."""
+
+    def change(start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
+        # A mask of infinities has not changed, though infinity less itself is NaN.
+        return (end.cpu().float() - start.float()).masked_fill(start.isinf(), 0)
+
+    true = change(true_start, true_end)
+    return float((change(our_start, our_end) - true).norm()) ** 2, float(true.norm()) ** 2
 
 
 def _dropout_layers_off(model: nn.Module) -> None:

@@ -80,6 +80,15 @@ class Classifier(Task):
         images, _ = batch
         return class_scores(model(images), len(images)).argmax(1)
 
+    def request(self, rows: np.ndarray) -> tuple[Any, float]:
+        """Normalised images, as torchvision's transforms give them."""
+        held_out, count = self.held_out(rows)
+        return self.decode(held_out, torch.device("cpu"), torch.contiguous_format)[0], count
+
+    def answer(self, model: nn.Module, request: Any) -> torch.Tensor:
+        outputs = model(request)
+        return outputs if isinstance(outputs, torch.Tensor) else class_scores(outputs, len(request))
+
     def witness(self, model: nn.Module, batch: Any) -> torch.Tensor:
         images, _ = batch
         if len(images) == 1:  # A model that calls squeeze() would lose the batch's dimension.

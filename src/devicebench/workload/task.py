@@ -72,6 +72,14 @@ class Task(ABC):
     def predict(self, model: nn.Module, batch: Any) -> Any:
         """What whoever uses the model would ask of it."""
 
+    def request(self, rows: np.ndarray) -> tuple[Any, float]:
+        """What a server of the model is sent for these rows of the test set, on the host, and its units of work."""
+        return self.held_out(rows)
+
+    def answer(self, model: nn.Module, request: Any) -> Any:
+        """What the server sends back, once the request is on the device."""
+        return self.predict(model, request)
+
     @abstractmethod
     def witness(self, model: nn.Module, batch: Any) -> torch.Tensor:
         """A few of the model's outputs, which only rounding may change. Those of several batches can be joined."""

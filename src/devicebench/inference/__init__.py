@@ -1,0 +1,1 @@
+"""How fast, and with which techniques, a cell's model answers requests."""

@@ -1,0 +1,111 @@
+"""The techniques for serving at one batch size. Each is checked against the eager model, and most are timed."""
+
+import time
+from collections.abc import Callable, Sequence
+from statistics import median
+
+from devicebench.config.settings import Device
+from devicebench.devices import memory
+from devicebench.inference.requests import Requests
+from devicebench.inference.server import Server
+from devicebench.inference.verify import HALF_TOLERANCE, TF32_TOLERANCE, TOLERANCE, Sample, refuse_unless_alike
+from devicebench.records import Plan
+from devicebench.techniques import (
+    SERVING_TECHNIQUES,
+    Change,
+    Chosen,
+    Need,
+    StepsAside,
+    Technique,
+    that_change,
+    why_dropped,
+)
+from devicebench.workload.workload import Workload
+
+LEAST_GAIN = 0.03
+TURN_SECONDS = 0.02
+LEAST_TURNS, MOST_TURNS = 2, 7
+HALVES = that_change(Change.PRECISION)
+
+MakeServer = Callable[[Sequence[str]], Server]
+
+
+class Chooser:
+    def __init__(self, work: Workload, device: Device, requests: Requests, make: MakeServer, seconds: float) -> None:
+        """`seconds` is what trials may take."""
+        self._work, self._device, self._requests, self._make = work, device, requests, make
+        self._deadline = time.perf_counter() + seconds
+        self.plan = Plan()
+        with memory.limited(memory.usable_bytes(device)):
+            self._holder = make([])
+            self._eager = Sample(requests.answers(self._holder))
+
+    def choose(self, *, mixed: bool, compiles: bool) -> Plan:
+        half = self._work.team.opened.half_precision() if mixed else None
+        if mixed and not half:
+            self.plan.dropped["bf16"] = "this CPU has no bf16 instructions, so mixed runs in fp32, like tuned"
+        unwanted = HALVES - {half} if compiles else {*HALVES, "compile"} - {half}
+        for technique in SERVING_TECHNIQUES:
+            if self._device.kind not in technique.kinds or technique.name in unwanted:
+                continue
+            try:
+                self._refuse_unmet_needs(technique)
+                self._add(technique)
+            except Exception as error:  # The eager model has answered, so the technique is at fault.
+                self.plan.dropped[technique.name] = why_dropped(error)
+        return self.plan
+
+    def _refuse_unmet_needs(self, technique: Technique) -> None:
+        check = self._work.check
+        is_met = {
+            Need.FIXED_SHAPES: check.fixed_shapes,
+            Need.CONVOLUTIONS: check.has_convolutions,
+            Need.NO_HOST_STATE: not check.draws_on_host,
+        }
+        for need in technique.needs:
+            if not is_met.get(need, True):
+                raise StepsAside(need.value)
+        for other in HALVES.intersection(technique.excludes, self.plan.techniques):
+            raise StepsAside(f"{technique.name} does not go with {other}")
+
+    def _add(self, technique: Technique) -> None:
+        is_timed = technique.chosen not in (Chosen.ALWAYS, Chosen.IN_MIXED)
+        if is_timed and time.perf_counter() > self._deadline:
+            raise StepsAside("tune_budget leaves no time for a trial")
+        others = [name for name in self.plan.techniques if name not in technique.excludes]
+        with memory.limited(memory.usable_bytes(self._device)):
+            challenger = self._verified([*others, technique.name])
+        if is_timed and (ratio := time_ratio(self._requests, challenger, self._holder)) > 1 - LEAST_GAIN:
+            raise StepsAside(f"a request took {ratio:.0%} of the time without it")
+        self.plan.dropped |= dict.fromkeys(set(self.plan.techniques) - set(others), f"{technique.name} is faster")
+        self.plan.techniques, self._holder = challenger.techniques, challenger
+
+    def _verified(self, techniques: list[str]) -> Server:
+        try:
+            if HALVES.intersection(techniques[:-1]):  # 16 bits allow only a loose check.
+                self._checked([name for name in techniques if name not in HALVES])
+            return self._checked(techniques)
+        except RuntimeError as error:
+            if techniques[-1] != "channels_last" or "view" not in str(error):
+                raise
+        return self._verified([*techniques, "reshape_views"])
+
+    def _checked(self, techniques: list[str]) -> Server:
+        server = self._make(techniques)
+        tolerance = TF32_TOLERANCE if self._work.team.opened.is_accelerator else TOLERANCE
+        if HALVES.intersection(techniques):
+            tolerance = HALF_TOLERANCE
+        refuse_unless_alike(Sample(self._requests.answers(server)), self._eager, tolerance)
+        return server
+
+
+def time_ratio(requests: Requests, challenger: Server, holder: Server) -> float:
+    """The challenger's time over the holder's, from turns that alternate so that drift cancels."""
+    seconds = sum(requests.latencies(holder))
+    passes = max(1, round(TURN_SECONDS / seconds))
+    turns = max(LEAST_TURNS, min(MOST_TURNS, round(1 / seconds)))
+
+    def turn(server: Server) -> float:
+        return sum(requests.latencies(server, passes))
+
+    return median(turn(challenger) / turn(holder) for _ in range(turns))

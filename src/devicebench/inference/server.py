@@ -1,0 +1,123 @@
+"""A model that answers requests of one batch size. With no techniques it is the plain eager pass of `baseline`."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from devicebench.fast.allocator import keep_memory
+from devicebench.fast.forward import HALF_TYPES, Objective, forward_context, lay_out
+from devicebench.fast.graph import recorder_for
+from devicebench.fast.nested import copied, leaves, to_device, to_host, with_leaves
+from devicebench.fast.rewrite import REWRITES
+from devicebench.techniques import StepsAside
+from devicebench.workload.task import Task
+
+Forward = Callable[[Any], Any]
+
+
+class Server:
+    """Call it inside `running`, with a request on the host. The answer is on the host too."""
+
+    def __init__(
+        self, task: Task, model: nn.Module, example: Any, device: torch.device, techniques: Sequence[str]
+    ) -> None:
+        self.device, self.techniques = device, list(techniques)
+        if "keep_memory" in techniques:
+            keep_memory()
+        if "cudnn_autotune" in techniques:
+            torch.backends.cudnn.benchmark = True
+        model.eval().to(device)
+        if "channels_last" in techniques:
+            lay_out(model, techniques)
+        for half in HALF_TYPES.keys() & self.techniques:
+            _cast_weights(model, HALF_TYPES[half])
+        example, objective = to_device(example, device), Objective(model, task.answer).eval()
+        with torch.no_grad(), forward_context(techniques, device):
+            if REWRITES.keys() & self.techniques:
+                objective.rewrite(techniques, copied(example))
+            self._forward: Forward = partial(task.answer, objective.model)
+            if "frozen" in techniques:
+                self._forward = _frozen(objective, example)
+        if "compile" in techniques:
+            self._forward = torch.compile(self._forward, dynamic=False)
+        self._graph: Forward | None = None
+        if "cuda_graph" in techniques:
+            with self.running():
+                self._graph = _recorded(self._forward, example, device)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode() if "inference_mode" in self.techniques else torch.no_grad())
+            if "frozen" in self.techniques:  # TorchScript's optimiser would spend the first requests on profiling.
+                stack.enter_context(torch.jit.optimized_execution(False))
+            else:
+                stack.enter_context(forward_context(self.techniques, self.device))
+            yield
+
+    def __call__(self, request: Any) -> Any:
+        if self._graph:
+            return to_host(self._graph(request))
+        if self.device.type == "cpu":
+            return self._forward(request)
+        return to_host(self._forward(to_device(request, self.device)))
+
+
+def _cast_weights(model: nn.Module, half: torch.dtype) -> None:
+    """Once, where autocast would for every request. A layer that shares the weight, such as an embedding, keeps it."""
+    for layer in model.modules():
+        if type(layer) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d):
+            for name, parameter in list(layer.named_parameters(recurse=False)):
+                setattr(layer, name, nn.Parameter(parameter.to(half), requires_grad=False))
+
+
+class _Flat(nn.Module):
+    """TorchScript takes and gives tensors alone."""
+
+    def __init__(self, objective: Objective, example: Any) -> None:
+        super().__init__()
+        self.objective, self._like_example = objective, partial(with_leaves, example)
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(leaves(self.objective(self._like_example(tensors))))
+
+
+def _frozen(objective: Objective, example: Any) -> Forward:
+    """Traced, with the weights as constants, so that BatchNorm folds into convolutions and Python is left out."""
+    answer = objective(copied(example))
+    _refuse_other_than_tensors(example, answer)
+    with warnings.catch_warnings(action="ignore"):
+        traced = torch.jit.trace(_Flat(objective, example).eval(), tuple(leaves(copied(example))), check_trace=False)
+        frozen = torch.jit.freeze(traced).forward
+    return lambda request: with_leaves(answer, frozen(*leaves(request)))
+
+
+def _recorded(forward: Forward, example: Any, device: torch.device) -> Forward:
+    """It takes a request on the host, and gives an answer that the next request overwrites."""
+    buffers = leaves(copied(example))
+    answers: list[Any] = [None]
+
+    def body() -> None:
+        answers[0] = forward(with_leaves(example, buffers))
+
+    body()
+    _refuse_other_than_tensors(example, answers[0])
+    replay = recorder_for(device)(body)
+
+    def answer(request: Any) -> Any:
+        for buffer, tensor in zip(buffers, leaves(request), strict=True):
+            buffer.copy_(tensor, non_blocking=True)
+        replay()
+        return answers[0]
+
+    return answer
+
+
+def _refuse_other_than_tensors(request: Any, answer: Any) -> None:
+    if not all(isinstance(leaf, torch.Tensor) for leaf in leaves([request, answer])):
+        raise StepsAside("it needs requests and answers that hold nothing but tensors")

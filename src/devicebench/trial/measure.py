@@ -1,0 +1,124 @@
+"""One trial's own process: training's speed and peak memory at a batch size."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from devicebench.config.settings import Device
+from devicebench.devices import memory
+from devicebench.devices.runtime import open_device
+from devicebench.devices.team import Team, die_with_launcher, launch, own_rank
+from devicebench.errors import brief, is_out_of_memory
+from devicebench.fast import Batch, TrainStep
+from devicebench.records import BatchTrial
+from devicebench.study.model import Cell, Study
+from devicebench.trial.guard import start_guard
+from devicebench.trial.runner import PLAN, VERDICT, Request
+from devicebench.tune.choose import choose_plan
+from devicebench.workload.setup import import_what_steps_would
+from devicebench.workload.workload import Workload
+
+HEADROOM = 0.05
+"""Of the memory, what a size must leave unused to fit. A whole run takes a little more than its first steps."""
+TURN_SECONDS = 0.15
+TURNS = 3
+SLOW_TURN_SECONDS = 2.0
+"""A step that takes longer is timed once."""
+
+
+def try_batch(study: Study, cell: Cell, request_file: str) -> None:
+    request, folder = Request.read(Path(request_file)), Path(request_file).parent
+    device = study.devices[cell.device].settings
+    if request.only_tunes:
+        return _tune(study, cell, device, folder / PLAN)
+    if own_rank() is not None:
+        die_with_launcher()
+    elif device.parallel == "ddp":
+        return launch(device)
+
+    def note_out_of_memory(cause: str) -> None:
+        BatchTrial(batch_size=request.batch_size, status="out_of_memory", cause=cause).write(folder / VERDICT)
+
+    limit = memory.resident_limit(device)
+    limit = limit and int((1 - HEADROOM) * limit)
+    start_guard(limit, note_out_of_memory)
+    try:
+        team, trial = _measure(study, cell, request, limit)
+    except Exception as error:
+        if is_out_of_memory(error):
+            note_out_of_memory(brief(error))
+        raise  # Which stops the other ranks too.
+    team.barrier()
+    if team.leads:
+        trial.write(folder / VERDICT)
+    team.leave()
+
+
+def _tune(study: Study, cell: Cell, device: Device, output: Path) -> None:
+    start_guard(None, print)
+    work = Workload.of(study, cell.experiment, Team(open_device(device.single)))
+    task = copy.copy(work.task)
+    task.experiment = task.experiment.model_copy(update={"epochs": 1})
+    with task.running("training"):
+        choose_plan(replace(work, task=task), device, mixed=cell.mode == "mixed").write(output)
+
+
+def _measure(study: Study, cell: Cell, request: Request, limit: int | None) -> tuple[Team, BatchTrial]:
+    device = study.devices[cell.device].settings
+    import_what_steps_would()
+    team = Team.join(device, open_device(device, own_rank() or 0))
+    team.opened.leave_unused(HEADROOM)
+    work = _resized(Workload.of(study, cell.experiment, team), request)
+    with work.task.running("training"):
+        batches = work.batches(study.seed, request.techniques)
+        step = work.step(work.model(study.seed), batches, request.techniques or [])
+        memory.refuse_peak_above(limit)
+        team.opened.forget_peak_memory()
+        speed = _items_per_second(step, team)
+        memory.refuse_peak_above(limit)
+    return team, BatchTrial(
+        batch_size=request.batch_size,
+        status="ok",
+        items_per_second=speed,
+        peak_memory_bytes=team.opened.peak_memory_bytes(),
+        hardware=team.opened.hardware,
+        unit=work.task.unit,
+    )
+
+
+def _resized(work: Workload, request: Request) -> Workload:
+    """With full batches only. A batch that is larger than the training set repeats its rows."""
+    task, count, size = work.task, work.order.count, request.batch_size
+    if size > count:
+        task, count = task.trained_on(np.arange(size) % count), size
+    steps = min(count // size, work.order.steps or count)
+    order = replace(work.order, count=count, batch_size=size, micro_batches=request.micro_batches, steps=steps)
+    return replace(work, task=task, order=order)
+
+
+def _items_per_second(step: TrainStep, team: Team) -> float:
+    def full_batches() -> Iterator[Batch]:
+        while True:
+            yield from step.batches.steps(0, step.batches.order.steps or 1)
+
+    def turn(steps: int) -> tuple[float, float]:
+        started, items = team.clock(), 0.0
+        for batch in itertools.islice(batches, steps):
+            step(batch, 0.0)  # The work is the same, and a rate that suits another size cannot diverge.
+            items += batch.items
+        return items, team.clock() - started
+
+    batches, steps = full_batches(), 1
+    turn(steps)  # It starts the loader, and makes the optimizer's state.
+    turns = [turn(steps)]
+    while team.broadcast(turns[0][1] < TURN_SECONDS):
+        steps *= 2
+        turns = [turn(steps)]
+    if team.broadcast(turns[0][1] < SLOW_TURN_SECONDS):
+        turns += [turn(steps) for _ in range(TURNS - 1)]
+    return median(items / seconds for items, seconds in turns)

@@ -1,0 +1,22 @@
+"""Tuning in no more memory than training takes."""
+
+from devicebench.devices.runtime import release_memory
+from devicebench.workload.workload import Workload
+
+MOST_PARAMETERS_SIDE_BY_SIDE = 4_000_000
+"""With its gradients and Adam's state, a second such model takes 64 MB."""
+
+
+def is_bounded(work: Workload) -> bool:
+    """Memory may run out well before the machine's does, so each technique must be seen to fit."""
+    return work.team.opened.is_accelerator or bool(work.team.opened.limit_bytes)
+
+
+def has_room_for_two(work: Workload) -> bool:
+    return not is_bounded(work) and work.check.parameters <= MOST_PARAMETERS_SIDE_BY_SIDE
+
+
+def make_room(work: Workload) -> None:
+    """For the next step, by freeing the last. A small model is spared the time that this takes."""
+    if not has_room_for_two(work):
+        release_memory()
