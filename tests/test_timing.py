@@ -20,13 +20,13 @@ from devicebench.compare.merge import merge
 from devicebench.devices.team import Team
 from devicebench.errors import UserError
 from devicebench.fast.order import Order
+from devicebench.launcher import script_runner
 from devicebench.prune.job import prune
 from devicebench.records import Epoch, Failure, Noise, Timing
 from devicebench.study.devices import Host
 from devicebench.timing.job import take_timings
 from devicebench.timing.measure import measure, time_cell
 from devicebench.timing.plan import Planner
-from devicebench.timing.process import script_runner
 from devicebench.workload.workload import Workload
 from invented import DATE, cell, results, task_cell
 from support import ROOT, tiny, wait_for
@@ -310,7 +310,7 @@ def test_a_timing_ends_with_its_job_or_its_time(tmp_path):
     with script_runner([]) as run, pytest.raises(subprocess.TimeoutExpired):
         run([script], 1, log, 0.01)
     log.write_text("")
-    program = "from pathlib import Path; from devicebench.timing.process import script_runner\n"
+    program = "from pathlib import Path; from devicebench.launcher import script_runner\n"
     program += "with script_runner([]) as run: "
     job = subprocess.Popen([sys.executable, "-c", f"{program}run([{str(script)!r}], 1, Path({str(log)!r}), 200)"])
     child = psutil.Process(int(wait_for(log.read_text)))

@@ -1,8 +1,6 @@
 """The processes of one run: one, or several under torchrun."""
 
-import ctypes
 import os
-import signal
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,8 +13,8 @@ from torch import distributed, nn
 from devicebench.config.settings import Device
 from devicebench.devices.runtime import Opened
 from devicebench.errors import UserError
+from devicebench.processes import die_with_parent
 
-PR_SET_PDEATHSIG = 1
 RANK_MARK = "DEVICEBENCH_IS_RANK"
 # Other ranks wait while the first tests and saves. A dead rank is noticed by torchrun, not by this.
 PATIENCE = timedelta(hours=12)
@@ -49,10 +47,7 @@ def launch(device: Device) -> None:
 
 def die_with_launcher() -> None:
     """torchrun gives each rank a session of its own, in which it would outlive a killed job."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(os.environ[RANK_MARK]):
-        raise UserError("the launcher of this rank is gone. Run again to resume.")
+    die_with_parent(int(os.environ[RANK_MARK]))
 
 
 @dataclass(frozen=True)

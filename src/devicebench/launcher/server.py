@@ -22,10 +22,10 @@ from devicebench.launcher import pages
 from devicebench.launcher.client import STARTED
 from devicebench.launcher.job import QuickExit, adopt
 from devicebench.launcher.servers import READY
+from devicebench.processes import die_with_parent
 
 GPU_FILES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd")
 """What a process holds open once it has initialised NVIDIA's driver, that under WSL, or AMD's."""
-PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -37,7 +37,7 @@ def main(address: Path, owner: int, modules: list[str]) -> None:
         os._exit(0)
 
     signal.signal(signal.SIGTERM, leave)
-    end_with(owner, signal.SIGTERM)
+    die_with_parent(owner, signal.SIGTERM)
     quick_exit = QuickExit()
     set_by_imports = preload(modules)
     if held := gpu_files():
@@ -57,12 +57,6 @@ def main(address: Path, owner: int, modules: list[str]) -> None:
     connection.close()
     pages.touch(resident)
     quick_exit.run_script()
-
-
-def end_with(parent: int, how: signal.Signals) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, how)
-    if os.getppid() != parent:
-        signal.raise_signal(how)
 
 
 def preload(modules: list[str]) -> dict[str, str]:
@@ -101,7 +95,7 @@ def next_client(address: Path) -> socket.socket:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
             if is_supervisor:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                end_with(server, signal.SIGTERM)
+                die_with_parent(server, signal.SIGTERM)
                 return connection
             connection.close()
 
@@ -112,7 +106,7 @@ def supervise(connection: socket.socket, descriptors: list[int]) -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
     supervisor, job = os.getpid(), os.fork()
     if job == 0:
-        end_with(supervisor, signal.SIGKILL)
+        die_with_parent(supervisor)
         return
 
     def outlive_client() -> None:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from devicebench.aggregate.collect import collect
 from devicebench.errors import UNEXPLAINED, UserError, error_in
+from devicebench.launcher import RunScript, script_runner
 from devicebench.records import CellResults, Failure, Stored, Timing, Timings
 from devicebench.study.layout import log_of
 from devicebench.study.model import Study
 from devicebench.timing.plan import Planner
-from devicebench.timing.process import RunScript, script_runner
 
 GRACE_SECONDS = 30.0
 """How far past the budget a timing may run before it is killed."""

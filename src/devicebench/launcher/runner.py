@@ -1,15 +1,13 @@
-"""Starting each timing as a process of its own."""
+"""Running scripts as processes of their own, each with a log and a time limit."""
 
-import ctypes
-import signal
-import sys
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from devicebench.launcher import serving
-
-PR_SET_PDEATHSIG = 1
+from devicebench.launcher.servers import serving
+from devicebench.processes import die_with_parent
 
 RunScript = Callable[[Sequence[object], int, Path, float], int]
 """Given the command, its threads, its log and the seconds after which it is killed and TimeoutExpired is raised."""
@@ -17,17 +15,11 @@ RunScript = Callable[[Sequence[object], int, Path, float], int]
 
 @contextmanager
 def script_runner(thread_counts: Iterable[int]) -> Iterator[RunScript]:
+    die_with_us = partial(die_with_parent, os.getpid())
     with serving(thread_counts) as start:
 
         def run(command: Sequence[object], threads: int, log: Path, timeout: float) -> int:
             with log.open("wb") as output:
-                return start(
-                    command, threads, stdout=output, stderr=output, timeout=timeout, preexec_fn=_die_with_parent
-                )
+                return start(command, threads, stdout=output, stderr=output, timeout=timeout, preexec_fn=die_with_us)
 
         yield run
-
-
-def _die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
