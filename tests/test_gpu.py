@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from test_memory import HUNGRY, MB, swept
 
 from devicebench.config.settings import Device
 from devicebench.devices.runtime import without_tf32
+from devicebench.errors import error_in
+from devicebench.fast.pixels import Pixels
 from devicebench.probe.matmul import probe
-from devicebench.records import Evaluation
+from devicebench.records import Evaluation, Inference
 from devicebench.train.run import train
 from support import TUTORIAL_MODEL, finish, tiny
 from test_fast import ALL, OPTIMIZERS, RECIPE, losses
@@ -96,3 +99,44 @@ def test_a_task_on_a_gpu_learns_what_it_does_on_the_cpu(project, source, has_gra
 def test_the_probe_on_a_gpu():
     found = probe(Device.model_validate("cuda"))
     assert found.hardware.gpus and found.hardware.driver and found.norm == pytest.approx(141_421, rel=1e-3)
+
+
+def test_pixels_are_bit_for_bit_the_cpus():
+    images = torch.arange(256, dtype=torch.uint8).view(1, 16, 16, 1)
+    on_gpu, on_cpu = (Pixels(torch.device(name), 0.13, 0.31)(images.to(name)) for name in ("cuda", "cpu"))
+    assert torch.equal(on_gpu.cpu(), on_cpu)
+
+
+def test_warm_up_does_not_warn_of_a_capturable_optimizer(project, recwarn):
+    losses(workload(project, optimizer={"name": "adam"}), GRAPH)
+    assert not [warning for warning in recwarn if "capturable" in str(warning.message)]
+
+
+SMALL_GPU = {"name": "small", "kind": "cuda", "memory_limit": "2G"}
+
+
+def test_auto_finds_what_fits_under_a_limit_that_allows_for_the_context(project):
+    project.write(task(project, HUNGRY, batch_size=32, sweep="auto", epochs=0), devices=[SMALL_GPU], modes=["baseline"])
+    found = swept(project, project.ready())
+    assert found.largest.batch_size == 64 and found.trials[-1].status == "out_of_memory"
+    assert 64 * 16 * MB <= found.largest.peak_memory_bytes < 1280 * MB
+
+
+def test_a_gpu_that_runs_out_of_memory_is_told_what_would_fit(project):
+    study = project.write(task(project, HUNGRY, batch_size=256), devices=[SMALL_GPU], modes=["baseline"]).ready()
+    assert "micro_batches: 4 " in error_in(finish(project.stage(study, "train", study.cells[0].name, 0), False))
+
+
+def test_a_sweep_past_the_whole_card_is_a_result(project):
+    project.write(task(project, HUNGRY.replace("2**22", "2**36"), sweep=[8, 32]), devices=["cuda"], modes=["tuned"])
+    assert [trial.status for trial in swept(project, project.ready()).trials] == ["ok", "out_of_memory"]
+
+
+@pytest.mark.parametrize("mode", ["tuned", "mixed"])
+def test_inference_keeps_the_graph(project, mode):
+    (project.folder / "net.py").write_text(TUTORIAL_MODEL)
+    study = project.write(tiny(model="net.py:Net", inference=[1, 8]), devices=["cuda"], modes=[mode]).run()
+    for size in Inference.read(study.inference(study.cells[0])[0]).sizes:
+        assert "cuda_graph" in size.techniques, size.dropped
+        assert bool({"bf16", "fp16"} & set(size.techniques)) == (mode == "mixed"), size.dropped
+        assert not [why for why in size.dropped.values() if "fails" in why or "eager" in why]

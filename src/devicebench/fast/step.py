@@ -1,5 +1,6 @@
 """One training step. With no techniques it is the plain eager step of `baseline`."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -72,7 +73,9 @@ class TrainStep:
         objective = Objective(self.model, loss or partial(classification_loss, label_smoothing=label_smoothing))
 
         weights, fresh = Shelf(self.model_tensors()), mapped(host_copy, self._updates.state())
-        with random_state_kept(self.device, self.model):
+        with random_state_kept(self.device, self.model), warnings.catch_warnings():
+            # A step must run eagerly before it is captured, and torch takes that for an oversight.
+            warnings.filterwarnings("ignore", ".*capturable=True")
             self._warm_up(objective, wrap)
         if not self._replays:
             self._updates = make_updates()  # An optimizer may keep more than its state shows.

@@ -1,0 +1,174 @@
+"""What fits: limits, sweeps, and the copies that we keep."""
+
+import subprocess
+
+import psutil
+import pytest
+import torch
+
+from devicebench.devices import memory
+from devicebench.errors import UserError, error_in
+from devicebench.fast import shelf, step
+from devicebench.records import BatchTrial, Plan, Run, Sweep
+from devicebench.sweep.search import SECONDS, Search
+from devicebench.trial import guard
+from support import finish, tiny
+from test_tasks import LINE, task
+
+MB = 2**20
+HUNGRY = (
+    LINE.replace(
+        "def loss(model, batch):",
+        """def loss(model, batch):
+    rows = len(batch[0])
+    assert rows != 5, "five is unlucky"
+    held = [torch.ones(2**22, device=batch[0].device) for _ in range(rows if rows > 16 else 0)]""",
+    )
+    .replace("randn(40", "randn(310")
+    .replace("[30, 10]", "[300, 10]")
+)
+"""Above 16 rows, each takes 16 MB."""
+LIMITED = {"name": "cpu", "memory_limit": "1200M", "threads": 1}
+
+
+def swept(project, study, cell=0):
+    finish(project.stage(study, "sweep", study.cells[cell].name))
+    return Sweep.read(study.sweep(study.cells[cell]))
+
+
+def test_a_sweep_goes_on_after_a_size_that_fails_or_does_not_fit(project):
+    experiment = task(project, HUNGRY, sweep=[4096, 5, 8, 17], epochs=0)
+    study = project.write(experiment, devices=[LIMITED], modes=["tuned"]).ready()
+    failed, small, large, huge = swept(project, study).trials
+    assert [each.status for each in (failed, small, large, huge)] == ["failed", "ok", "ok", "out_of_memory"]
+    assert "five is unlucky" in failed.cause and huge.items_per_second is None
+    assert (large.peak_memory_bytes - small.peak_memory_bytes) / MB == pytest.approx(17 * 16, abs=40)
+
+
+def test_one_rank_that_runs_out_of_memory_ends_the_trial(project):
+    source = HUNGRY.replace("rows > 16", "rows > 16 and torch.distributed.get_rank() == 1")
+    study = project.write(task(project, source, sweep=[256]), devices=[LIMITED | {"count": 2}], modes=["baseline"])
+    assert [trial.status for trial in swept(project, study.ready()).trials] == ["out_of_memory"]
+
+
+def test_training_that_runs_out_of_memory_names_micro_batches_that_fit(project):
+    def trained(succeeds, **keys):
+        project.write(task(project, HUNGRY, batch_size=128, steps=2, **keys), devices=[LIMITED], modes=["baseline"])
+        study = project.ready()
+        return study, finish(project.stage(study, "train", study.cells[0].name, 0), succeeds)
+
+    advice = error_in(trained(False)[1])
+    assert "memory_limit of 1200M" in advice
+    study, _ = trained(True, micro_batches=int(advice.partition("micro_batches: ")[2].split()[0]))
+    assert Run.read(study.runs(study.cells[0])[0] / "run.json").peak_memory_bytes < 1200 * MB
+
+
+def test_the_limit_is_on_resident_memory_and_stops_the_work():
+    limit = psutil.Process().memory_info().rss + 100 * MB
+    with memory.limited(limit):
+        torch.empty(2**28)  # A gigabyte of addresses.
+    held = []
+    with pytest.raises(MemoryError), memory.limited(limit):
+        for _ in range(1000):
+            held.append(torch.ones(2**20).sin_().sin_())
+    assert len(held) < 500
+
+
+def test_the_guard_acts_before_the_machine_is_full_or_swaps(monkeypatch):
+    parent = psutil.Process().parent()
+    readings = iter([10_000, 5000, 1100, 900])
+    monkeypatch.setattr(guard.hardware, "free_memory_bytes", lambda: next(readings) * MB)
+    assert "about to run out" in guard._watch(parent, None) and next(readings, None) is None
+    swap, used = psutil.swap_memory(), iter([0, 0, 100 * MB])
+    monkeypatch.setattr(guard.hardware, "free_memory_bytes", lambda: 100 * MB)
+    monkeypatch.setattr(psutil, "swap_memory", lambda: swap._replace(used=next(used)))
+    assert "about to run out" in guard._watch(parent, None) and next(used, None) is None
+
+
+def searched(own, fits, speed=lambda size: min(size, 64), seconds=lambda size: 1, most=50_000):
+    now = 0
+
+    def take(size, timeout):
+        nonlocal now
+        now += min(seconds(size), timeout)
+        if seconds(size) > timeout:
+            raise subprocess.TimeoutExpired("trial", timeout)
+        if size > fits:
+            return BatchTrial(batch_size=size, status="out_of_memory")
+        return BatchTrial(batch_size=size, status="ok", items_per_second=speed(size))
+
+    return Search(take, 1, most, lambda: now).run(own), now
+
+
+@pytest.mark.parametrize("own", [1, 12, 128, 40_000])
+@pytest.mark.parametrize("fits", [1, 3, 100, 511, 512, 3000])
+def test_auto_finds_the_largest_that_fits_and_the_smallest_that_is_about_as_fast(own, fits):
+    found, _ = searched(own, fits)
+    sizes = [trial.batch_size for trial in found.trials]
+    assert 0.8 * fits <= found.largest.batch_size <= fits and len(set(sizes)) == len(sizes)
+    assert found.stopped_by is None
+    assert fits < 64 or found.smallest_fast.batch_size == 64
+
+
+def test_auto_ends_with_the_data_or_the_time_and_says_so():
+    found, _ = searched(32, 10**9, most=1000)
+    assert (found.largest.batch_size, found.stopped_by) == (1000, "data")
+    found, seconds = searched(32, 10**9, seconds=lambda size: size / 10)
+    assert found.stopped_by == "time" and seconds <= SECONDS + 3.2
+    assert searched(32, 0)[0].largest is None
+
+
+def test_a_technique_that_runs_out_of_memory_is_dropped(project, monkeypatch):
+    def lay_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(step, "lay_out", lay_out)
+    study = project.write(modes=["tuned"]).ready()
+    plan = Plan.read(study.layout.plan(study.cells[0].folder))
+    assert plan.dropped["channels_last"] == "it runs out of memory" and "fused_optimizer" in plan.techniques
+
+
+def test_a_batch_that_does_not_fit_is_tuned_at_a_size_that_does(project):
+    limit = f"{psutil.Process().memory_info().rss // MB + 200}M"
+    project.write(
+        task(project, HUNGRY, batch_size=64), devices=[{"name": "cpu", "memory_limit": limit}], modes=["tuned"]
+    )
+    study = project.ready()
+    assert "fused_optimizer" in Plan.read(study.layout.plan(study.cells[0].folder)).techniques
+
+
+def test_a_shelf_gives_values_back_in_any_layout_and_holds_none_of_the_large_ones():
+    true = [torch.randn(1, 70, 128, 129), torch.randn(90_001).bfloat16(), torch.tensor(3), torch.eye(3).to_sparse()]
+    kept = shelf.Shelf(true)
+    assert sum(piece.numel() for piece in kept._kept if not piece.is_meta) == 10
+    blank = [torch.zeros_like(each) for each in true]
+    blank[0] = blank[0].to(memory_format=torch.channels_last)
+    shelf.fill(blank[:3], list(kept)[:-1])
+    torch.testing.assert_close([*blank[:3], list(kept)[-1]], true, rtol=0, atol=0)
+
+
+def test_no_job_holds_much_more_than_the_training_step(project):
+    """With Adam a step holds 4 times the weights, and its update briefly a little more."""
+    wide = LINE.replace(
+        "nn.Linear(3, 1)", "nn.Sequential(nn.Linear(3, 1024), *(nn.Linear(1024, 1024) for _ in range(20)))"
+    )
+    project.write(task(project, wide, steps=2, evaluate_every=1, plan=["fused_optimizer"]), modes=["tuned"])
+    with memory.limited(psutil.Process().memory_info().rss + int(5.5 * 80 * MB)):
+        project.run()
+    assert project.table().techniques[0] == "fused_optimizer"
+
+
+def test_sweeps_and_inference_have_fingerprints_of_their_own(project):
+    def cell(**keys):
+        return project.write(tiny(**keys), modes=["tuned"]).study().cells[0]
+
+    plain, first, second = cell(), cell(sweep="auto", inference=True), cell(sweep=[8], inference=[1, 32])
+    assert (plain.folder, plain.evaluations) == (first.folder, first.evaluations) == (second.folder, second.evaluations)
+    assert plain.sweep is plain.inference is None and first.sweep != second.sweep
+    assert first.inference == second.inference != cell(inference={"batch_sizes": 2}).inference
+
+
+@pytest.mark.parametrize("keys", [{"sweep": "big"}, {"sweep": [0]}, {"inference": {"batch_size": 1}}])
+def test_a_mistake_in_these_keys_is_named(project, keys):
+    with pytest.raises(UserError, match=next(iter(keys))):
+        project.write(tiny(**keys)).study()
