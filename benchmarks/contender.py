@@ -2,31 +2,39 @@
 
 import itertools
 import json
+import os
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 
 import peers
 import task_peers
+from devicebench.config.experiment import MODES
 from devicebench.data.prepared import open_prepared
 from devicebench.devices.runtime import open_device
 from devicebench.study.model import Study
 from devicebench.workload.loop import run_epoch
 from devicebench.workload.setup import import_what_steps_would, set_up
 
-PEERS = {
-    "plain": ("plain", {}),
-    "plain + workers": ("plain", {"workers": 2}),
-    "plain + compile": ("plain", {"compiled": True}),
-    "expert": ("expert", {}),
+UPGRADES = {
+    "workers": {"workers": 2},
+    "compile": {"compile_mode": "default"},
+    "reduce-overhead": {"compile_mode": "reduce-overhead"},
+    "autocast": {"autocast": True},
 }
+"""A peer's name is `plain` or `expert`, then its upgrades, joined by plus signs."""
 
 
 def peer(study: Study, recipe: dict, device: str, way: str):
     """Like `ours`, it returns the opened device, the set-up's seconds, and a turn that gives its items and seconds."""
+    name, *upgrades = way.split(" + ")
+    options = {key: value for upgrade in upgrades for key, value in UPGRADES[upgrade].items()}
+    # Peers share kernels, and one must not find them compiled by another.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(study.layout.root / "-".join(["compiler", name, *upgrades]))
     import_what_steps_would()
-    opened, (name, options) = open_device(study.devices[device].settings), PEERS[way]
+    opened = open_device(study.devices[device].settings)
     started = opened.clock()
     if "task" in recipe:
         train = getattr(task_peers, name)(recipe, opened.device, **options)
@@ -38,8 +46,10 @@ def peer(study: Study, recipe: dict, device: str, way: str):
         train = getattr(peers, name)(recipe, images, split.labels, opened.device, **options)
 
     def turn(seconds: float) -> tuple[float, float]:
-        started = opened.clock()
-        return train(seconds), opened.clock() - started
+        items, started = 0, opened.clock()
+        while (left := started + seconds - time.perf_counter()) > 0:  # On a GPU a turn can hold many epochs.
+            items += train(left)
+        return items, opened.clock() - started
 
     return opened, opened.clock() - started, turn
 
@@ -60,12 +70,14 @@ def ours(study: Study, recipe: dict, device: str, way: str):
 
 
 def main(frozen: str, recipe_text: str, device: str, way: str) -> None:
-    start = peer if way in PEERS else ours
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever a compiler prints is no reply.
+    start = ours if way in MODES else peer
     opened, setup_seconds, turn = start(Study.read(Path(frozen)), json.loads(recipe_text), device, way)
-    print(json.dumps(setup_seconds), flush=True)
+    print(json.dumps(setup_seconds), file=replies)
     for line in sys.stdin:
         items, seconds = turn(float(line))
-        print(json.dumps([items / seconds, opened.peak_memory_bytes()]), flush=True)
+        print(json.dumps([items / seconds, opened.peak_memory_bytes()]), file=replies)
 
 
 if __name__ == "__main__":

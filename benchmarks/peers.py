@@ -1,6 +1,7 @@
 """What people would write without devicebench. It shares no code with it.
 
 Each function sets up, warms up, and returns `train(seconds)`, which says how many images it got through.
+Compiled loops drop an epoch's short last batch, as people do to spare a second compilation.
 """
 
 import itertools
@@ -72,7 +73,31 @@ def _optimizer(model, recipe, **more):
     )
 
 
-def timed(batches, step, warm_up):
+def updater(loss_of, optimizer, device, compile_mode, autocast, grad_clip=None):
+    """A function that takes what `loss_of` takes, updates the weights, and returns the loss."""
+    if compile_mode:
+        loss_of = torch.compile(loss_of, mode=compile_mode, dynamic=False)
+    needs_fp16 = autocast and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    if autocast:
+        loss_of = torch.autocast(device.type, torch.float16 if needs_fp16 else torch.bfloat16)(loss_of)
+    scaler = torch.amp.GradScaler(device.type, enabled=needs_fp16)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+    def update(*inputs):
+        optimizer.zero_grad()  # First, since a CUDA graph's next replay overwrites the last gradients.
+        loss = loss_of(*inputs)
+        scaler.scale(loss).backward()
+        if grad_clip:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(parameters, grad_clip)
+        scaler.step(optimizer)
+        scaler.update()
+        return loss
+
+    return update
+
+
+def timed(batches, step, warm_up, compile_mode):
     def train(seconds):
         images, end = 0, time.perf_counter() + seconds
         for batch in batches():
@@ -81,12 +106,25 @@ def timed(batches, step, warm_up):
                 break
         return images
 
-    for batch in warm_up:
-        step(*batch)
+    # With CUDA graphs the first step compiles, the second records, and only the third replays.
+    for _ in range(3 if compile_mode == "reduce-overhead" else 1):
+        for batch in warm_up:
+            step(*batch)
     return train
 
 
-def plain(recipe, images: np.ndarray, labels: np.ndarray, device, workers=0, compiled=False):
+def shuffled(data, recipe, workers, drop_last):
+    return DataLoader(
+        data,
+        recipe["batch_size"],
+        shuffle=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        drop_last=drop_last,
+    )
+
+
+def plain(recipe, images: np.ndarray, labels: np.ndarray, device, workers=0, compile_mode=None, autocast=False):
     """The tutorials' loop, on torchvision's own dataset classes with their arrays put in."""
     grey = images.shape[3] == 1
     data = object.__new__(datasets.MNIST if grey else datasets.CIFAR10)
@@ -95,42 +133,54 @@ def plain(recipe, images: np.ndarray, labels: np.ndarray, device, workers=0, com
     )
     normalize = [transforms.Normalize(**recipe["normalize"])] if "normalize" in recipe else []
     data.transform, data.target_transform = transforms.Compose([transforms.ToTensor(), *normalize]), None
-    loader = DataLoader(data, recipe["batch_size"], shuffle=True, num_workers=workers, persistent_workers=workers > 0)
+    loader = shuffled(data, recipe, workers, drop_last=bool(compile_mode))
     model = MODELS[recipe["model"]]().to(device)
-    optimizer, forward = _optimizer(model, recipe), torch.compile(model, dynamic=False) if compiled else model
+
+    def loss_of(x, y):
+        return F.cross_entropy(model(x), y)
+
+    update = updater(loss_of, _optimizer(model, recipe), device, compile_mode, autocast)
 
     def step(x, y):
-        loss = F.cross_entropy(forward(x.to(device)), y.to(device))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        loss.item()
+        update(x.to(device), y.to(device)).item()
         return len(y)
 
     x, y = next(iter(loader))
-    short = len(labels) % len(y) or len(y)
-    # A CPU's turns never reach the short last batch, so it need not be compiled there.
-    return timed(lambda: loader, step, [(x, y), *[(x[:short], y[:short])] * (device.type != "cpu")])
+    warm_up, short = [(x, y)], len(labels) % len(y)
+    if short and not compile_mode and device.type != "cpu":  # A CPU's turns never reach the last batch.
+        warm_up.append((x[:short], y[:short]))
+    return timed(lambda: loader, step, warm_up, compile_mode)
 
 
-def expert(recipe, images: np.ndarray, labels: np.ndarray, device):
+def expert(recipe, images: np.ndarray, labels: np.ndarray, device, compile_mode=None, autocast=False):
     """Resident uint8 data, channels-last, a fused optimizer, cuDNN's autotuning and no host sync."""
     torch.backends.cudnn.benchmark = True
     pixels, classes = torch.from_numpy(images).to(device), torch.from_numpy(labels).to(device)
     model = MODELS[recipe["model"]]().to(device, memory_format=torch.channels_last)
-    optimizer, normalize = _optimizer(model, recipe, fused=True), recipe.get("normalize")
+    normalize, size = recipe.get("normalize"), recipe["batch_size"]
 
-    def step(index):
-        x = pixels[index].permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.channels_last).div_(255)
+    def loss_of(x, y):
+        x = x.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.channels_last).div_(255)
         if normalize:
             x.sub_(normalize["mean"]).div_(normalize["std"])
-        loss = F.cross_entropy(model(x), classes[index])
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        return F.cross_entropy(model(x), y)
+
+    update = updater(loss_of, _optimizer(model, recipe, fused=True), device, compile_mode, autocast)
+
+    def step(index):
+        # Gathered out here, or a CUDA graph would copy the whole dataset as its input at every step.
+        update(pixels[index], classes[index])
         return len(index)
 
     def batches():
-        return [(index,) for index in torch.randperm(len(labels), device=device).split(recipe["batch_size"])]
+        return indices(len(labels), size, device, drop_last=bool(compile_mode))
 
-    return timed(batches, step, [batches()[0], batches()[-1]])
+    first, *_, last = batches()
+    return timed(batches, step, [first, last], compile_mode)
+
+
+def indices(count, size, device, drop_last):
+    """One epoch's batches, each as its rows' numbers on the device."""
+    order = torch.randperm(count, device=device)
+    for start in range(0, count - size + 1 if drop_last else count, size):
+        yield (order[start : start + size],)

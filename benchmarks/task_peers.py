@@ -1,15 +1,19 @@
 """What people would write for a task file's model and data without devicebench. It shares no code with it."""
 
-import runpy
+import importlib
+import sys
+from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
-from peers import timed
+from peers import indices, shuffled, timed, updater
 
 
 def _load(recipe, device):
-    task = runpy.run_path(recipe["task"])
+    file = Path(recipe["task"])
+    sys.path.insert(0, str(file.parent))  # The compiler finds a function's globals by importing its module.
+    task = vars(importlib.import_module(file.stem))
     train, _ = task["data"](**recipe["args"])
     model = task["model"](train).to(device)
     return task, train, model
@@ -22,43 +26,39 @@ def _optimizer(task, model, recipe, **more):
     return torch.optim.AdamW([group | more for group in groups], **more)
 
 
-def _step(task, model, optimizer, recipe, loss_of):
-    def step(*batch):
-        loss = loss_of(model, batch)
-        optimizer.zero_grad()
-        loss.backward()
-        if "grad_clip" in recipe:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), recipe["grad_clip"])
-        optimizer.step()
-        return loss
-
-    return step, task.get("count", lambda batch: len(batch[0]))
+def _counter(task):
+    return task.get("count", lambda batch: len(batch[0]))
 
 
-def plain(recipe, device, workers=0, compiled=False):
+def _endless(epoch):
+    """One stream for all turns, since shuffling a million windows is paid once an epoch."""
+    while True:
+        yield from epoch()
+
+
+def plain(recipe, device, workers=0, compile_mode=None, autocast=False):
     task, train, model = _load(recipe, device)
-    loader = DataLoader(train, recipe["batch_size"], shuffle=True, num_workers=workers, persistent_workers=workers > 0)
-    loss_of = torch.compile(task["loss"], dynamic=False) if compiled else task["loss"]
-    update, count = _step(task, model, _optimizer(task, model, recipe), recipe, loss_of)
+    loader = shuffled(train, recipe, workers, drop_last=bool(compile_mode))
+    optimizer, count = _optimizer(task, model, recipe), _counter(task)
+    update = updater(task["loss"], optimizer, device, compile_mode, autocast, recipe.get("grad_clip"))
 
     def step(*batch):
-        update(*(tensor.to(device) for tensor in batch)).item()
+        update(model, [tensor.to(device) for tensor in batch]).item()
         return count(batch)
 
-    def endless():
-        while True:
-            yield from loader
-
-    batches = endless()  # One for all turns, since shuffling a million windows is paid once an epoch.
+    batches = _endless(lambda: loader)
     first = next(batches)
-    short = len(train) % len(first[0]) or len(first[0])
-    return timed(lambda: batches, step, [first, [tensor[:short] for tensor in first]][: 1 + ("epochs" in recipe)])
+    warm_up, short = [first], len(train) % len(first[0])
+    if short and not compile_mode and "epochs" in recipe:
+        warm_up.append([tensor[:short] for tensor in first])
+    return timed(lambda: batches, step, warm_up, compile_mode)
 
 
-def expert(recipe, device):
+def expert(recipe, device, compile_mode=None, autocast=False):
     """Resident data, batches gathered by index, a fused optimizer and no host sync."""
     task, train, model = _load(recipe, device)
-    update, count = _step(task, model, _optimizer(task, model, recipe, fused=True), recipe, task["loss"])
+    optimizer, count = _optimizer(task, model, recipe, fused=True), _counter(task)
+    update = updater(task["loss"], optimizer, device, compile_mode, autocast, recipe.get("grad_clip"))
     if isinstance(train, TensorDataset):
         columns = [tensor.to(device) for tensor in train.tensors]
     else:
@@ -67,15 +67,8 @@ def expert(recipe, device):
 
     def step(index):
         batch = [column[index] for column in columns]
-        update(*batch)
+        update(model, batch)
         return count(batch)
 
-    def endless():
-        while True:
-            order = torch.randperm(len(train), device=device)
-            yield from (
-                (order[start : start + recipe["batch_size"]],) for start in range(0, len(train), recipe["batch_size"])
-            )
-
-    batches = endless()
-    return timed(lambda: batches, step, [next(batches)])
+    batches = _endless(lambda: indices(len(train), recipe["batch_size"], device, drop_last=bool(compile_mode)))
+    return timed(lambda: batches, step, [next(batches)], compile_mode)
