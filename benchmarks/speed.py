@@ -200,7 +200,7 @@ def main() -> None:
     parser.add_argument(
         "--side-by-side",
         action="store_true",
-        help="a model's ways start and compile at once, before any is timed; their set-up times then slow each other",
+        help="a model's ways start and compile at once, before any is timed; set-up and autotuning are then disturbed",
     )
     options = parser.parse_args()
     options.device = options.device or ("cuda" if visible_gpus().models else "cpu")
