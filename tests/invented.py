@@ -76,6 +76,40 @@ def task_cell(device, mode, times, losses=(1.9, 1.91, 1.92), *, others=None, uni
     return found
 
 
+def swept(of, sizes, *, peak_rate=1000, fits=256, **options):
+    """Its speed is half of `peak_rate` at batch 8, and each row takes 4 MiB beyond the first 256 MiB."""
+    trials = []
+    for size in sizes:
+        trial = {"status": "out_of_memory", "cause": "it needs more memory"}
+        if size <= fits:
+            measured = {"items_per_second": peak_rate * size / (size + 8), "peak_memory_bytes": (256 + 4 * size) << 20}
+            trial = {"status": "ok", "unit": "images", "hardware": of.runs[0].hardware if of.runs else None} | measured
+        trials.append(records.BatchTrial(batch_size=size, **trial))
+    of.sweep = records.Sweep(trials=trials, **options)
+    return of
+
+
+def served(of, medians, **options):
+    """`medians` has each round's by batch size, or None where it does not fit. A round's last request takes double."""
+    for number in range(3):
+        sizes = []
+        for size, seconds in medians.items():
+            found = {"status": "out_of_memory", "cause": "it needs more memory"}
+            if seconds:
+                requests = [seconds[number]] * 39 + [2 * seconds[number]]
+                found = {"status": "ok", "seconds": requests, "items": 40 * size, "warm_up_seconds": 0.5} | options
+            sizes.append(records.Latencies(batch_size=size, **found))
+        hardware = of.runs[0].hardware.model_copy(update={"gpus": of.runs[0].hardware.gpus[:1]})
+        of.inference.append(records.Inference(round=number, hardware=hardware, unit="images", sizes=sizes))
+    return of
+
+
+def on_nodes(of, count):
+    for run in of.runs:
+        run.nodes = [run.hardware.model_copy(update={"host": f"n{number}"}) for number in range(count)]
+    return of
+
+
 def probe(hardware):
     gpu = 0.01 if hardware.gpus else None
     rate, launch, link = (1e13, 2e-5, 1e-9) if gpu else (1e11, 1e-6, 0)
@@ -95,13 +129,15 @@ def probe(hardware):
     )
 
 
-def results(*cells, prices=None, target=None, **config):
+def results(*cells, prices=None, limits=None, target=None, **config):
     devices = {}
     for each in cells:
         hardware = each.runs[0].hardware if each.runs else records.Hardware(host="h", cpu="c", threads=1, cores=1)
         devices[each.device] = records.DeviceResults(
             kind="cuda" if hardware.gpus else "cpu",
             count=len(hardware.gpus) or 1,
+            nodes=len(each.runs[0].nodes) or 1 if each.runs else 1,
+            memory_limit_bytes=(limits or {}).get(each.device),
             price_per_hour=(prices or {}).get(each.device),
             probe=probe(hardware),
         )

@@ -85,7 +85,7 @@ def test_a_cell_that_failed_in_one_repeat_wins_nothing_and_has_no_figures():
     diverged = task_cell("fast", "tuned", [1, 1])
     diverged.failures = [Failure(stage="train", cause="the loss is not finite", repeat=2)]
     cells = diverged, task_cell("a", "tuned", around(2)), task_cell("b", "tuned", around(4))
-    table, by_run, _, metrics, _ = tables(comparisons(results(*cells, prices={"fast": 1}, target="loss <= 2")))
+    table, by_run, _, metrics, *_ = tables(comparisons(results(*cells, prices={"fast": 1}, target="loss <= 2")))
     assert table.winner.tolist() == [False, True, False] and "not finite" in table.note[0]
     figures = table.filter(regex="second|speedup|cost|flops|test_|metric_")
     assert figures.iloc[0].isna().all() and set(metrics.device) == {"a", "b"}
@@ -94,7 +94,7 @@ def test_a_cell_that_failed_in_one_repeat_wins_nothing_and_has_no_figures():
 
 def test_a_task_is_counted_in_its_own_unit_and_stretches():
     cells = task_cell("a", "tuned", [2, 2, 2], others={"=mae": 3.0}), task_cell("b", "tuned", [8] * 3, stopped=True)
-    table, by_run, epochs, metrics, _ = tables(comparisons(results(*cells, target="loss <= 2.15")))
+    table, by_run, epochs, metrics, *_ = tables(comparisons(results(*cells, target="loss <= 2.15")))
     assert list(table.columns[40:47]) == [
         *("unit", "items_per_second", "test_loss", "batch_size", "epochs", "total_seconds", "projected_total_seconds")
     ]

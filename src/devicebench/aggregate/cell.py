@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, geometric_mean, stdev
 
-from devicebench.aggregate import runs
+from devicebench.aggregate import machines, runs
 from devicebench.aggregate.length import Length
 from devicebench.aggregate.rounds import Round, Sample, samples_of
 from devicebench.records import CellResults, DeviceResults, Evaluation, ExperimentResults, Run
@@ -22,6 +22,7 @@ class CellFigures:
     records: CellResults
     device: DeviceResults
     experiment: ExperimentResults
+    on_cluster: bool = False
     rounds: list[Round] = field(default_factory=list)
     """Those that its speed comes from. Empty without timings, when it comes from all its runs."""
 
@@ -30,16 +31,18 @@ class CellFigures:
         return f"{self.records.device}, {self.records.mode}"
 
     @property
+    def total_count(self) -> int:
+        """Its GPUs or CPU processes, on all nodes."""
+        return self.device.count * self.device.nodes
+
+    @property
     def length(self) -> Length:
         return Length.of(self.experiment.recipe)
 
     @cached_property
     def by_hardware(self) -> list[list[Run]]:
         """The runs, grouped by what they really ran on, the largest group first."""
-        groups: dict[str, list[Run]] = {}
-        for run in self.records.runs:
-            groups.setdefault(run.hardware.label, []).append(run)
-        return sorted(groups.values(), key=len, reverse=True)
+        return machines.grouped(self.records.runs, machines.label)
 
     @property
     def runs(self) -> list[Run]:
@@ -196,10 +199,10 @@ class CellFigures:
             return None
         ceilings, run = self.device.probe.ceiling_flops, self.runs[0]
         probed = self.device.probe.hardware
-        if (probed.gpus[:1] or probed.cpu) != (run.hardware.gpus[:1] or run.hardware.cpu):
+        if any((probed.gpus[:1] or probed.cpu) != (node.gpus[:1] or node.cpu) for node in machines.nodes_of(run)):
             return None
         precision = next((name for name in self.techniques if name in ceilings), "fp32")
-        return ceilings[precision] * self.device.count
+        return ceilings[precision] * self.total_count
 
     @property
     def parity_failed(self) -> bool:

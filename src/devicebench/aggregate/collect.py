@@ -1,6 +1,7 @@
 """Gathering a study's records, and the cause of each that is missing."""
 
 from pathlib import Path
+from typing import TypeVar
 
 from devicebench.errors import UNEXPLAINED, UserError, error_in
 from devicebench.records import (
@@ -9,14 +10,19 @@ from devicebench.records import (
     Evaluation,
     ExperimentResults,
     Failure,
+    Inference,
     Probe,
     Results,
     Run,
+    Stored,
+    Sweep,
     Timings,
 )
 from devicebench.study.layout import RUN_OUTPUTS, RUN_RECORD, log_of
 from devicebench.study.model import Cell, Study
 from devicebench.study.recipe import recipe_with_revisions
+
+Kind = TypeVar("Kind", bound=Stored)
 
 
 def collect(study: Study) -> Results:
@@ -47,7 +53,9 @@ def _timings(study: Study, experiment: str) -> Timings:
 
 
 def _device(study: Study, name: str) -> DeviceResults:
-    found = DeviceResults(**study.devices[name].settings.model_dump(include=set(DeviceResults.model_fields)))
+    settings = study.devices[name].settings
+    shared = settings.model_dump(include=set(DeviceResults.model_fields))
+    found = DeviceResults(**shared, memory_limit_bytes=settings.memory_limit_bytes)
     if study.probe and study.probed(name).exists():
         found.probe = Probe.read(study.probed(name))
     elif study.probe:
@@ -63,12 +71,20 @@ def _cell(study: Study, cell: Cell, timings: Timings) -> CellResults:
     before["check"] = study.check(cell.experiment)
     found = CellResults(experiment=cell.experiment, device=cell.device, mode=cell.mode, folder=f"runs/{cell.folder}")
     found.timings, found.timing_failure = timings.cells.get(cell.name, []), timings.failures.get(cell.name)
+    before_training = before | {"tune": study.layout.plan(cell.folder)}
+    if sweep := study.sweep(cell):
+        sweeps, found.sweep_failure = _read(study, Sweep, "sweep", [sweep], before_training)
+        found.sweep = next(iter(sweeps), None)
+    before_serving = before_training | {"train": study.runs(cell)[0] / RUN_RECORD}
+    found.inference, found.inference_failure = _read(
+        study, Inference, "inference", study.inference(cell), before_serving
+    )
     for repeat, folder in enumerate(study.runs(cell)):
         try:
             if all((folder / name).exists() for name in RUN_OUTPUTS):
                 found.runs.append(Run.read(folder / RUN_RECORD))
                 continue
-            failure = _failure(study, before | {"tune": study.layout.plan(cell.folder), "train": folder / RUN_RECORD})
+            failure = _failure(study, before_training | {"train": folder / RUN_RECORD})
         except UserError as error:
             failure = Failure(stage="train", cause=str(error))
         found.failures.append(failure.model_copy(update={"repeat": repeat}))
@@ -81,6 +97,22 @@ def _cell(study: Study, cell: Cell, timings: Timings) -> CellResults:
             failures = found.failures if scorer == cell.device else found.parity_failures
             failures.append(_failure(study, before | {"evaluate": path}))
     return found
+
+
+def _read(
+    study: Study, kind: type[Kind], stage: str, paths: list[Path], before: dict[str, Path]
+) -> tuple[list[Kind], Failure | None]:
+    """The records that there are, and why one is missing. A job that left a log says more than one that never ran."""
+    found, failures = [], []
+    for path in paths:
+        if not path.exists():
+            failures.append(_failure(study, before | {stage: path}))
+            continue
+        try:
+            found.append(kind.read(path))
+        except UserError as error:
+            failures.append(Failure(stage=stage, cause=str(error)))
+    return found, min(failures, key=lambda failure: failure.log is None, default=None)
 
 
 def _failure(study: Study, stages: dict[str, Path]) -> Failure:

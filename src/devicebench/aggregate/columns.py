@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from devicebench.aggregate import runs
+from devicebench.aggregate import machines, runs
 from devicebench.aggregate.comparison import Comparison
 from devicebench.aggregate.intervals import Estimate
 from devicebench.aggregate.metrics import ACCURACY, LOSS
@@ -21,7 +21,7 @@ class Column(Generic[Row]):
     """For the manual, in Markdown."""
 
 
-def _with_interval(name: str, of: Callable[..., Estimate | None], meaning: str) -> list[Column[CellRow]]:
+def with_interval(name: str, of: Callable[..., Estimate | None], meaning: str) -> list[Column[CellRow]]:
     def part(index: int) -> Callable[[CellRow], float | None]:
         return lambda row: found[index] if (found := of(row.comparison, row.cell)) else None
 
@@ -50,6 +50,11 @@ REPEAT: Column[RunRow] = Column("repeat", lambda row: row.run.repeat, "Counts fr
 RUN_DIR: Column[RunRow] = Column(
     "run_dir", lambda row: row.folder_of(row.run.repeat), "The run's folder, relative to the results folder."
 )
+MEMORY_LIMIT: Column[CellRow] = Column(
+    "memory_limit_bytes",
+    lambda row: row.cell.device.memory_limit_bytes,
+    "What `memory_limit` imposed on each GPU or CPU process.",
+)
 FOR_IMAGES = "`items_per_second`, if the unit is images."
 
 SUMMARY: list[Column[CellRow]] = [
@@ -66,7 +71,7 @@ SUMMARY: list[Column[CellRow]] = [
     Column("setup_seconds", lambda row: row.cell.mean(lambda run: run.setup_seconds), "A run's set-up and warm-up."),
     Column("test_accuracy", lambda row: row.if_share(row.cell.score(ACCURACY)), "The mean held-out accuracy."),
     REFERENCE,
-    *_with_interval("speedup", Comparison.speedup, "The reference's `epoch_seconds` over this cell's."),
+    *with_interval("speedup", Comparison.speedup, "The reference's `epoch_seconds` over this cell's."),
     Column("note", lambda row: row.comparison.note(row.cell), "Failures, doubts and limits."),
     Column(
         "projected_train_seconds",
@@ -83,7 +88,7 @@ SUMMARY: list[Column[CellRow]] = [
         lambda row: row.if_share(row.cell.spread(ACCURACY)),
         "The accuracy's standard deviation over the repeats.",
     ),
-    *_with_interval(
+    *with_interval(
         "speedup_with_setup",
         Comparison.speedup_with_setup,
         "Counts set-up and tuning too. With a `timed` cell, it rests on a projection.",
@@ -105,8 +110,8 @@ SUMMARY: list[Column[CellRow]] = [
     ),
     Column(
         "scaling_efficiency",
-        lambda row: row.scaling_efficiency,
-        "The speed-up over one such device, divided by their count.",
+        lambda row: (found := row.comparison.scaling(row.cell)) and found.efficiency,
+        "The speed-up over one such device, divided by their count on all nodes.",
     ),
     Column("winner", lambda row: row.cell is row.comparison.winner, "Whether it is clearly faster than all others."),
     Column("doubtful", lambda row: row.comparison.is_doubtful(row.cell), "Whether `note` holds a doubt of its own."),
@@ -136,7 +141,7 @@ SUMMARY: list[Column[CellRow]] = [
     ),
     Column("parameters", lambda row: (run := row.cell.any_run) and run.model.parameters, "The model's size."),
     Column("techniques", lambda row: " ".join(row.cell.techniques) or None, "The cell's plan."),
-    Column("hardware", lambda row: (run := row.cell.any_run) and run.hardware.label, "What the figures are for."),
+    Column("hardware", lambda row: (run := row.cell.any_run) and machines.label(run), "What the figures are for."),
     UNIT,
     Column("items_per_second", lambda row: row.cell.items_per_second, "An epoch's items over `epoch_seconds`."),
     Column("test_loss", lambda row: row.cell.score(LOSS), "The mean held-out loss."),
@@ -166,6 +171,13 @@ SUMMARY: list[Column[CellRow]] = [
     ),
     Column("timings_taken", lambda row: row.cell.timings_taken, "Short timings after the repeats, with retakes."),
     Column("timings_retaken", lambda row: row.cell.timings_retaken, "Those that replace a disturbed one."),
+    MEMORY_LIMIT,
+    Column("nodes", lambda row: row.cell.device.nodes, "The nodes that trained together."),
+    Column(
+        "node_scaling_efficiency",
+        lambda row: (found := row.comparison.node_scaling(row.cell)) and found.efficiency,
+        "The speed-up over one such node, divided by `nodes`.",
+    ),
 ]
 
 RUNS: list[Column[RunRow]] = [
@@ -189,7 +201,7 @@ RUNS: list[Column[RunRow]] = [
     Column("peak_memory_bytes", lambda row: row.run.peak_memory_bytes, "Per process."),
     Column("seed", lambda row: row.run.seed, "The same for this repeat in every cell."),
     Column("date", lambda row: row.run.date.isoformat(timespec="seconds"), "In UTC."),
-    Column("hardware", lambda row: row.run.hardware.label, "What it ran on."),
+    Column("hardware", lambda row: machines.label(row.run), "What it ran on."),
     Column("image", lambda row: row.run.image, "The container's image, if any."),
     Column("resumed", lambda row: bool(row.run.resumed_after), "Whether it was interrupted."),
     Column("disturbed", lambda row: bool(runs.disturbances(row.run)), "Whether something else slowed it."),

@@ -1,17 +1,19 @@
 """The cells of one experiment against each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property
 from statistics import geometric_mean
+from typing import NamedTuple
 
-from devicebench.aggregate import precision, runs
+from devicebench.aggregate import machines, precision, runs, serving
 from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.intervals import Estimate, difference, paired_difference, paired_ratio, ratio
 from devicebench.aggregate.length import Length
-from devicebench.aggregate.measures import EPOCH_TIME, TOTAL_TIME, Measure
+from devicebench.aggregate.measures import EPOCH_TIME, TOTAL_TIME, Measure, latency
 from devicebench.aggregate.metrics import Metric, measured, metrics_of
-from devicebench.aggregate.notes import FLAG, Note, NoteKind, notes_on, texts
+from devicebench.aggregate.notes import FLAG, Note, NoteKind, texts
 from devicebench.aggregate.rounds import counted_rounds
 from devicebench.records import ExperimentResults, Results, Run
 
@@ -19,6 +21,13 @@ MARGIN = 1.03
 """A winner's whole interval must lie beyond this."""
 SAME_SITTING = timedelta(hours=8)
 """A study that runs past midnight was not made on different days."""
+
+
+class Scaling(NamedTuple):
+    base: CellFigures
+    speedup: Estimate
+    efficiency: float
+    """The share of the speed-up that as many more devices could give at best."""
 
 
 @dataclass
@@ -57,10 +66,20 @@ class Comparison:
 
     @cached_property
     def unit(self) -> str | None:
-        """A task's is known only from its runs."""
+        """A task's is known only from its runs or its sweeps."""
         if self.any_run:
             return self.any_run.unit
-        return "images" if self.experiment.dataset else None
+        swept = [trial.unit for cell in self.cells if cell.records.sweep for trial in cell.records.sweep.fitting]
+        return next(iter(swept), "images" if self.experiment.dataset else None)
+
+    @cached_property
+    def serving(self) -> dict[int, "Comparison"]:
+        """By batch size, the cells that served it, compared in their latency."""
+        found = {}
+        for size in sorted({size for cell in self.cells for size in serving.batch_sizes(cell)}):
+            measure = latency(size)
+            found[size] = replace(self, measure=measure, cells=[cell for cell in self.cells if measure.samples(cell)])
+        return found
 
     @cached_property
     def _metric_values(self) -> dict[str, list[float]]:
@@ -121,17 +140,29 @@ class Comparison:
         saved = reference.epoch_seconds - cell.epoch_seconds
         return max(0.0, extra / saved) if saved > 0 else None
 
-    def scaling(self, cell: CellFigures) -> tuple[CellFigures, Estimate] | None:
-        """The cell with one of the same devices, and the speed-up over it."""
+    def scaling(self, cell: CellFigures) -> Scaling | None:
+        """Against one of the same devices."""
+        return self._scaling(cell, lambda base: base.total_count == 1)
 
+    def node_scaling(self, cell: CellFigures) -> Scaling | None:
+        """Against one of the same nodes."""
+
+        def is_one_node(base: CellFigures) -> bool:
+            is_driven_alike = base.device.count == 1 or base.device.parallel == cell.device.parallel
+            return base.device.nodes == 1 and base.device.count == cell.device.count and is_driven_alike
+
+        return self._scaling(cell, is_one_node)
+
+    def _scaling(self, cell: CellFigures, is_base: Callable[[CellFigures], bool]) -> Scaling | None:
         def unit(figures: CellFigures) -> object:
-            hardware = figures.runs[0].hardware
-            return figures.records.mode, set(hardware.gpus) or (hardware.cpu, hardware.threads)
+            nodes = machines.nodes_of(figures.runs[0])
+            parts = {part for node in nodes for part in node.gpus or [f"{node.cpu} {node.threads}"]}
+            return figures.records.mode, figures.device.memory_limit_bytes, parts
 
-        if cell.device.count > 1 and cell in self.timed:
-            for single in self.timed:
-                if single.device.count == 1 and unit(single) == unit(cell):
-                    return single, self.ratio(single, cell)
+        for base in self.timed if cell in self.timed else []:
+            if base.total_count < cell.total_count and is_base(base) and unit(base) == unit(cell):
+                speedup = self.ratio(base, cell)
+                return Scaling(base, speedup, speedup.value * base.total_count / cell.total_count)
         return None
 
     def metric_difference(self, metric: Metric, cell: CellFigures, other: CellFigures) -> Estimate | None:
@@ -168,13 +199,12 @@ class Comparison:
 
     def notes(self, cell: CellFigures) -> list[Note]:
         """The cell's own, and those on its ratio to the reference."""
-        found, reference = notes_on(cell), self.reference
+        found, reference = self.measure.notes(cell), self.reference
         if cell is reference or not (reference and self.speedup(cell)):
             return found
-        dates = [run.date for run in (*cell.runs, *reference.runs)]
-        first, last = min(dates), max(dates)
-        if last - first > SAME_SITTING and first.date() != last.date():
-            text = f"its speed-up compares runs from different days ({first:%F} and {last:%F})"
+        dates = sorted([*self.measure.dates(cell), *self.measure.dates(reference)])
+        if dates and dates[-1] - dates[0] > SAME_SITTING and dates[0].date() != dates[-1].date():
+            text = f"its speed-up compares runs from different days ({dates[0]:%F} and {dates[-1]:%F})"
             found.append(Note(NoteKind.DOUBT, text))
         if self.is_doubtful(reference):
             found.append(Note(NoteKind.DETAIL, "its reference is doubtful"))
@@ -197,7 +227,8 @@ def comparisons(results: Results, measure: Measure = EPOCH_TIME) -> list[Compari
     }
     for cell in results.cells:
         comparison = found[cell.experiment]
-        comparison.cells.append(CellFigures(cell, results.devices[cell.device], comparison.experiment))
+        device = results.devices[cell.device]
+        comparison.cells.append(CellFigures(cell, device, comparison.experiment, results.on_cluster))
     for comparison in found.values():
         comparison.peers = list(found.values())
         _share_rounds([cell for cell in comparison.cells if cell.has_speed])

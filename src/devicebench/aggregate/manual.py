@@ -6,7 +6,7 @@ from pathlib import Path
 from devicebench.aggregate.tables import CONTENTS
 from devicebench.study.layout import TABLES
 
-START = "<!-- Generated from aggregate/columns.py by `make format`. -->\n"
+START = "<!-- Generated from the columns in aggregate/ by `make format`. -->\n"
 END = "<!-- End of the generated part. -->\n"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from devicebench.aggregate import runs
+from devicebench.aggregate import machines, runs
 from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.rounds import Round
 from devicebench.devices.kinds import KINDS
@@ -13,6 +13,7 @@ from devicebench.techniques import Change, that_change
 
 WIDE_SPREAD = 0.2
 FLAG = "(!)"
+PARITY_DOUBT = "a checkpoint failed the parity check"
 
 
 class NoteKind(Enum):
@@ -43,6 +44,17 @@ def notes_on(cell: CellFigures) -> list[Note]:
     return [Note(kind, text) for kind, found in by_kind.items() for text in found]
 
 
+def wide_spread(times: list[float], noun: str) -> Iterator[str]:
+    if times and (spread := max(times) / min(times) - 1) > WIDE_SPREAD:
+        yield f"wide spread: its slowest {noun} took {spread:.0%} longer than its fastest"
+
+
+def precision_caveats(dropped: dict[str, str]) -> Iterator[str]:
+    for name, reason in dropped.items():
+        if name in that_change(Change.PRECISION):
+            yield f"no {name}: {reason}"
+
+
 def _failures(cell: CellFigures) -> Iterable[str]:
     """Each cause once."""
     by_cause: dict[str, str] = {}
@@ -64,18 +76,21 @@ def _doubts(cell: CellFigures) -> Iterator[str]:
     if disturbed := [timing.disturbances for timing in timings if timing.disturbances]:
         yield f"{len(disturbed)} of its {len(timings)} timings stayed disturbed: {' and '.join(disturbed[-1])}"
     # Among many short timings some are always far apart, and there the interval says all that is needed.
-    spread = max(cell.epoch_times) / min(cell.epoch_times) - 1 if cell.epoch_times else 0
-    if spread > WIDE_SPREAD and not cell.rounds:
-        yield f"wide spread: its slowest repeat took {spread:.0%} longer than its fastest"
+    if not cell.rounds:
+        yield from wide_spread(cell.epoch_times, "repeat")
     for group in cell.by_hardware[1:]:
         yield (
             f"different hardware: repeat {', '.join(str(run.repeat) for run in group)} ran on "
-            f"{group[0].hardware.label} and is left out; the figures are for {first.hardware.label}"
+            f"{machines.label(group[0])} and is left out; the figures are for {machines.label(first)}"
         )
+    if unlike := dict.fromkeys(each for run in cell.runs for each in machines.node_differences(run)):
+        yield f"its nodes differ in {' and '.join(unlike)}, and the slowest sets the pace"
+    if cell.on_cluster:
+        yield from machines.unasked_cards(machines.in_training(cell.records))
     if runs.busy_threads(first) > first.hardware.cores:
         yield f"its {runs.busy_threads(first)} threads shared {first.hardware.cores} cores"
     if cell.parity_failed:
-        yield "a checkpoint failed the parity check"
+        yield PARITY_DOUBT
 
 
 def _caveats(cell: CellFigures) -> Iterator[str]:
@@ -85,9 +100,7 @@ def _caveats(cell: CellFigures) -> Iterator[str]:
             text += f"; its time per {cell.length.epoch_name} is scaled from the first {min(parts):.0%}"
         yield text
     if plan := cell.runs[0].plan:
-        for name, reason in plan.dropped.items():
-            if name in that_change(Change.PRECISION):
-                yield f"no {name}: {reason}"
+        yield from precision_caveats(plan.dropped)
     for name in cell.non_finite_metrics:
         yield f"its {name} is left blank, as it is not finite in every repeat"
 
@@ -104,7 +117,7 @@ def _details(cell: CellFigures) -> Iterator[str]:
         yield cell.records.timing_failure.text
     if resumed := [str(run.repeat) for run in cell.runs if run.resumed_after]:
         yield f"repeat {', '.join(resumed)} was interrupted and resumed"
-    model, is_team = cell.runs[0].model, cell.device.count > 1
+    model, is_team = cell.runs[0].model, cell.total_count > 1
     changes_masks = not that_change(Change.DROPOUT_MASKS).isdisjoint(cell.techniques)
     if model.has_dropout and (changes_masks or is_team or KINDS[cell.device.kind].is_accelerator):
         yield "not step-identical: dropout masks depend on the device and the memory layout"

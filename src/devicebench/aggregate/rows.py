@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from devicebench.aggregate import runs
 from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.comparison import Comparison
-from devicebench.records import Epoch, Run, Timing
+from devicebench.aggregate.serving import Served
+from devicebench.records import BatchTrial, Epoch, Run, Sweep, Timing
 
 
 @dataclass
@@ -27,11 +28,6 @@ class CellRow:
     def reference_name(self) -> str | None:
         reference = self.comparison.reference
         return f"{reference.records.device}/{reference.records.mode}" if reference else None
-
-    @property
-    def scaling_efficiency(self) -> float | None:
-        found = self.comparison.scaling(self.cell)
-        return found[1].value / self.cell.device.count if found else None
 
     @property
     def parity(self) -> str | None:
@@ -92,3 +88,25 @@ class TimingRow(CellRow):
     @property
     def disturbances(self) -> list[str]:
         return runs.timing_disturbances(self.timing, self.cell.any_run) if self.cell.any_run else []
+
+
+@dataclass
+class TrialRow(CellRow):
+    sweep: Sweep
+    trial: BatchTrial
+
+
+@dataclass
+class ServedRow(CellRow):
+    """Its comparison is the one at this batch size."""
+
+    served: Served
+
+    @property
+    def dropped(self) -> str | None:
+        choice = self.served.choice
+        return "; ".join(f"{name}: {reason}" for name, reason in choice.dropped.items()) if choice else None
+
+    @property
+    def hardware(self) -> str | None:
+        return self.served.rounds[0].hardware.label if self.served.rounds else None

@@ -83,15 +83,15 @@ def busy_threads(run: Run) -> int:
 
 
 def disturbances(run: Run) -> list[str]:
-    return _disturbances([epoch.noise for epoch in run.epochs], train_seconds(run), busy_threads(run))
+    return disturbances_in([epoch.noise for epoch in run.epochs], train_seconds(run), busy_threads(run))
 
 
 def timing_disturbances(timing: Timing, run: Run) -> list[str]:
     """`run` is one of the same cell."""
-    return _disturbances(timing.noises, timing.seconds, busy_threads(run))
+    return disturbances_in(timing.noises, timing.seconds, busy_threads(run))
 
 
-def _disturbances(noises: list[Noise], seconds: float | None, threads: int) -> list[str]:
+def disturbances_in(noises: list[Noise], seconds: float | None, threads: int) -> list[str]:
     if not seconds:
         return []
     cores = sum(noise.core_seconds for noise in noises) / seconds

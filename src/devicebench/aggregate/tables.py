@@ -1,14 +1,15 @@
-"""The tidy tables: a row per cell, run, epoch, metric and timing. What was not measured is blank."""
+"""The tidy tables: a row per cell, run, epoch, metric, batch size and timing. What was not measured is blank."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from devicebench.aggregate import runs
+from devicebench.aggregate import runs, serving
 from devicebench.aggregate.columns import EPOCHS, KEYS, METRICS, RUNS, SUMMARY, TIMINGS, Column, Row
 from devicebench.aggregate.comparison import Comparison
-from devicebench.aggregate.rows import CellRow, EpochRow, MetricRow, RunRow, TimingRow
+from devicebench.aggregate.rows import CellRow, EpochRow, MetricRow, RunRow, ServedRow, TimingRow, TrialRow
+from devicebench.aggregate.size_columns import BATCHES, INFERENCE
 
 Values = dict[str, Any]
 
@@ -47,6 +48,22 @@ def _timing_rows(of: CellRow) -> Iterator[Values]:
         yield _values(TIMINGS, TimingRow(of.comparison, of.cell, timing))
 
 
+def _trial_rows(of: CellRow) -> Iterator[Values]:
+    if sweep := of.cell.records.sweep:
+        for trial in sweep.trials:
+            yield _values(BATCHES, TrialRow(of.comparison, of.cell, sweep, trial))
+    elif failure := of.cell.records.sweep_failure:
+        yield _values(KEYS, of) | {"status": "failed", "cause": failure.text}
+
+
+def _served_rows(of: CellRow) -> Iterator[Values]:
+    sizes = serving.batch_sizes(of.cell)
+    for size in sizes:
+        yield _values(INFERENCE, ServedRow(of.comparison.serving[size], of.cell, serving.Served(of.cell, size)))
+    if not sizes and (failure := serving.failure_of(of.cell)):
+        yield _values(KEYS, of) | {"status": "failed", "cause": failure.text}
+
+
 class Content(NamedTuple):
     row: str
     """What there is a row for."""
@@ -59,6 +76,8 @@ CONTENTS = [
     Content("run", RUNS, _run_rows),
     Content("epoch of each run", EPOCHS, _epoch_rows),
     Content("metric of each run that finished", METRICS, _metric_rows),
+    Content("batch size that a cell's `sweep` tried", BATCHES, _trial_rows),
+    Content("batch size of a cell's `inference`", INFERENCE, _served_rows),
     Content("short timing", TIMINGS, _timing_rows),
 ]
 """In the order of `layout.TABLES`."""

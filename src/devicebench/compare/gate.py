@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from devicebench.aggregate import machines, serving
 from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.comparison import Comparison, comparisons
 from devicebench.aggregate.intervals import Estimate, ratio
-from devicebench.aggregate.measures import EPOCH_TIME, Measure
+from devicebench.aggregate.measures import EPOCH_TIME, Measure, latency
 from devicebench.aggregate.metrics import ACCURACY
-from devicebench.aggregate.notes import NoteKind, notes_on, texts
+from devicebench.aggregate.notes import PARITY_DOUBT, NoteKind, notes_on, texts
 from devicebench.compare.merge import basis, differences
 from devicebench.records import Results, Run
 
@@ -44,17 +45,23 @@ def gate(before: Results, after: Results, limits: Limits, measure: Measure = EPO
             verdict.add(False, f"{name}: {fault}")
         elif unlike := differences(basis(before, key[0]), basis(after, key[0])):
             verdict.add(False, f"{name}: missing afterwards, as the experiment now differs in {', '.join(unlike)}")
+        elif unlike := differences(_set_up(old), _set_up(new)):
+            verdict.add(False, f"{name}: missing afterwards, as the device now differs in {', '.join(unlike)}")
         elif old.status == "failed":
             verdict.add(True, f"{name}: no earlier result to compare with")
         else:
             if limits.slower is not None:
                 timed += _guard_speed(verdict, name, old, new, limits.slower, measure)
+                timed += _guard_serving(verdict, name, old, new, limits.slower)
             if limits.worse is not None:
                 scored += _guard_quality(verdict, name, old, new, limits.worse, experiments[key[0]])
             changes |= dict.fromkeys(f"{key[1]}: {change}" for change in _changes(old.runs[0], new.runs[0]))
     for key, new in new_cells.items():
         if key not in old_cells:
             verdict.add(not _fault(new), f"{'/'.join(key)}: {_fault(new) or 'new'}")
+        if limits.slower is not None and not _fault(new):
+            for fault in _serving_faults(new):
+                verdict.add(False, f"{'/'.join(key)}: {fault}")
     for limit, pairs, what in [(limits.slower, timed, "times"), (limits.worse, scored, "scores")]:
         if limit is not None and not pairs:
             verdict.add(
@@ -76,7 +83,36 @@ def _cells(results: Results) -> dict[tuple[str, str, str], CellFigures]:
 def _fault(cell: CellFigures) -> str:
     if cell.status == "failed":
         return "; ".join(texts(notes_on(cell), NoteKind.FAILURE))
-    return "a checkpoint failed the parity check" if cell.parity_failed else ""
+    return PARITY_DOUBT if cell.parity_failed else ""
+
+
+def _set_up(cell: CellFigures) -> dict[str, object]:
+    """What makes a device another one, though its name is the same."""
+    limit = cell.device.memory_limit_bytes
+    return {"memory_limit": f"{limit / 2**20:.0f}M" if limit else "none", "nodes": cell.device.nodes}
+
+
+def _serving_faults(cell: CellFigures) -> list[str]:
+    """Running out of memory is a result, and a fault only at a size that used to fit."""
+    if failure := serving.failure_of(cell):
+        return [failure.text]
+    sizes = [serving.Served(cell, size) for size in serving.batch_sizes(cell)]
+    return [f"inference failed at batch {each.batch_size}: {each.cause}" for each in sizes if each.status == "failed"]
+
+
+def _guard_serving(verdict: Verdict, name: str, old: CellFigures, new: CellFigures, limit: float) -> int:
+    """Returns how many batch sizes there were to judge. Those that failed are left to `_serving_faults`."""
+    judged = 0
+    for size in sorted({*serving.batch_sizes(old), *serving.batch_sizes(new)}):
+        before, after = serving.Served(old, size), serving.Served(new, size)
+        judged += before.status == "ok"
+        if after.status == "ok":
+            _guard_speed(verdict, name, old, new, limit, latency(size))
+        elif before.status == "ok" and after.status == "out_of_memory":
+            verdict.add(False, f"{name}: inference at batch {size} no longer fits: {after.cause}")
+        elif before.status == "ok" and after.status is None:
+            verdict.add(False, f"{name}: inference at batch {size} is no longer measured")
+    return judged
 
 
 def _guard_speed(
@@ -84,11 +120,11 @@ def _guard_speed(
 ) -> bool:
     """Returns whether there was anything to judge, as `_guard_quality` does."""
     if not (measure.samples(old) and measure.samples(new)):
-        verdict.add(True, f"{name}: no earlier time to compare with")
+        verdict.add(True, f"{name}: no earlier {measure.name(new)} to compare with")
         return False
     found = ratio(measure.samples(new), measure.samples(old))
     passed, text = _judge(Estimate(*(each - 1 for each in found if each is not None)), limit, "slower")
-    for doubt in texts([*notes_on(old), *notes_on(new)], NoteKind.DOUBT):
+    for doubt in texts([*measure.notes(old), *measure.notes(new)], NoteKind.DOUBT):
         text += f"; doubtful: {doubt}"
     verdict.add(passed, f"{name}: {measure.name(new)} {text}")
     return True
@@ -134,6 +170,7 @@ def _changes(old: Run, new: Run) -> list[str]:
         settings = {
             "workers": run.settings["experiment"]["workers"],
             "time_limit": run.settings["device"]["time_limit"],
+            "nodes": machines.label(run) if run.nodes else None,
         }
         return run.hardware.model_dump() | run.versions | settings | {"image": run.image, "techniques": techniques}
 

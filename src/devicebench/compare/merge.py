@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from devicebench.aggregate import machines
 from devicebench.config.experiment import MODES
 from devicebench.errors import UserError, suggest
-from devicebench.records import Results
+from devicebench.records import CellResults, Results
 from devicebench.study.layout import RESULTS_RECORD, Layout
 
 
@@ -56,6 +57,7 @@ def merge(sources: Mapping[str, Results]) -> Results:
     merged = Results(
         config={label: each.config for label, each in sources.items()}, devices={}, experiments={}, cells=[]
     )
+    merged.on_cluster = any(each.on_cluster for each in sources.values())
     bases: dict[str, dict[str, Any]] = {}
     for label, results in sources.items():
         merged.notes += [f"{label}: {note}" for note in results.notes]
@@ -87,22 +89,27 @@ def merge(sources: Mapping[str, Results]) -> Results:
                 if name in bases and (unlike := differences(ours, bases[name])):
                     merged.notes.append(f"{shared} is not compared with {name}. They differ in {', '.join(unlike)}.")
                 bases[shared], merged.experiments[shared] = ours, experiment.model_copy()
-            for cell in (cell.model_copy(deep=True) for cell in results.cells if cell.experiment == name):
-                cell.experiment, cell.device, cell.folder = (
-                    shared,
-                    f"{label}/{cell.device}",
-                    f"{label}/{cell.folder}",
-                )
-                cell.source = f"{label}/{cell.source}" if cell.source else label
-                for evaluation in cell.evaluations:
-                    evaluation.scorer = f"{label}/{evaluation.scorer}"
-                for failure in filter(None, (*cell.failures, *cell.parity_failures, cell.timing_failure)):
-                    failure.log = failure.log and f"{label}/{failure.log}"
-                merged.cells.append(cell)
+            cells = [cell for cell in results.cells if cell.experiment == name]
+            merged.cells += [_relabelled(cell, label, shared, results.on_cluster) for cell in cells]
     for name in merged.experiments:
         if len(labels := {cell.device.partition("/")[0] for cell in merged.cells if cell.experiment == name}) == 1:
             merged.notes.append(f"Only {labels.pop()} has runs with the recipe and data of {name}.")
     return merged
+
+
+def _relabelled(original: CellResults, label: str, experiment: str, on_cluster: bool) -> CellResults:
+    cell = original.model_copy(deep=True)
+    cell.experiment, cell.device, cell.folder = experiment, f"{label}/{cell.device}", f"{label}/{cell.folder}"
+    cell.source = f"{label}/{cell.source}" if cell.source else label
+    for evaluation in cell.evaluations:
+        evaluation.scorer = f"{label}/{evaluation.scorer}"
+    others = cell.timing_failure, cell.sweep_failure, cell.inference_failure
+    for failure in filter(None, (*cell.failures, *cell.parity_failures, *others)):
+        failure.log = failure.log and f"{label}/{failure.log}"
+    if not on_cluster:  # Its spare cards must not look like other jobs' beside a study that was on one.
+        for hardware in machines.in_any_job(cell):
+            hardware.unasked_gpus = 0
+    return cell
 
 
 def set_reference(results: Results, typed: str) -> None:

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.comparison import Comparison
 from devicebench.aggregate.notes import NoteKind, texts
+from devicebench.aggregate.serving import failure_of
 from devicebench.config.experiment import MODES
-from devicebench.report import overview
+from devicebench.records import Failure
+from devicebench.report import fit, overview, serving
 from devicebench.report.blocks import Answer
-from devicebench.report.labels import Prices, flagged, name
+from devicebench.report.labels import Prices, flagged, imposed_limits, name, said_once
 from devicebench.report.verdict import CLOSE, Verdict, by_device, quality
-from devicebench.report.words import duration, goal, series, times
+from devicebench.report.words import duration, goal, percent, series, times
 
 LONGEST_CAUSE = 240
 """In characters. The notes further down have all of it."""
@@ -24,6 +26,8 @@ def answer(comparison: Comparison, prices: Prices) -> Answer:
     sentences += [*_cheapest(comparison, prices), *_scaling(comparison), *_target(comparison)]
     if unsettled := comparison.unsettled:
         sentences.append(unsettled)
+    sentences += imposed_limits({cell.records.device: cell.device for cell in comparison.cells})
+    findings = fit.finding(comparison), serving.finding(comparison, prices)
     return Answer(
         title=comparison.name,
         headline=verdict.headline(),
@@ -32,7 +36,8 @@ def answer(comparison: Comparison, prices: Prices) -> Answer:
         chart=overview.chart(comparison),
         alarms=_alarms(comparison),
         sentences=sentences,
-        warnings=[*_failures(comparison), *_warnings(comparison)],
+        findings=[finding for finding in findings if finding],
+        warnings=[*_failures(comparison), *serving.unserved(comparison), *_warnings(comparison)],
     )
 
 
@@ -82,11 +87,16 @@ def _target(comparison: Comparison) -> list[str]:
 
 def _scaling(comparison: Comparison) -> Iterator[str]:
     for best, *_ in by_device(comparison.ranking).values():
-        if (scaling := comparison.scaling(best)) and comparison.clearly_faster(scaling[0], best):
-            single, speedup = scaling
+        scaling, across = comparison.scaling(best), comparison.node_scaling(best)
+        if scaling and comparison.clearly_faster(scaling.base, best):
             yield (
-                f"More devices are slower here: {name(comparison, best)} ran at {times(speedup)} "
-                f"the speed of {name(comparison, single)}."
+                f"More devices are slower here: {name(comparison, best)} ran at {times(scaling.speedup)} "
+                f"the speed of {name(comparison, scaling.base)}."
+            )
+        elif across:
+            yield (
+                f"On {best.device.nodes} nodes, {name(comparison, best)} ran at {times(across.speedup)} the speed of "
+                f"{name(comparison, across.base)}, a scaling efficiency of {percent(across.efficiency, 0)}."
             )
 
 
@@ -101,22 +111,22 @@ def _alarms(comparison: Comparison) -> list[str]:
 
 def _failures(comparison: Comparison) -> Iterator[str]:
     """Each cause once, with the first log that has it."""
-    by_cause: dict[str, list[CellFigures]] = {}
+    by_cause: dict[tuple[str, str], dict[CellFigures, Failure]] = {}
     for cell in comparison.cells:
-        if cell.records.failures:
-            by_cause.setdefault(cell.records.failures[0].cause, []).append(cell)
-    for cause, cells in by_cause.items():
+        for failure in filter(None, [*cell.records.failures[:1], cell.records.sweep_failure, failure_of(cell)]):
+            by_cause.setdefault((failure.stage, failure.cause), {}).setdefault(cell, failure)
+    for (_, cause), failures in by_cause.items():
         short = textwrap.shorten(cause, LONGEST_CAUSE, placeholder=" …")
-        failure = cells[0].records.failures[0].model_copy(update={"cause": short})
-        yield f"{series([name(comparison, cell) for cell in cells])}: {failure.text}"
+        first = next(iter(failures.values())).model_copy(update={"cause": short})
+        yield f"{series([name(comparison, cell) for cell in failures])}: {first.text}"
 
 
 def _warnings(comparison: Comparison) -> list[str]:
-    cells_by_text: dict[str, list[str]] = {}
-    for cell in comparison.cells:
-        for text in texts(comparison.notes(cell), NoteKind.CAVEAT):
-            cells_by_text.setdefault(text, []).append(name(comparison, cell))
-    found = [f"{series(names)}: {text}" for text, names in cells_by_text.items()]
+    found = said_once(
+        (name(comparison, cell), text)
+        for cell in comparison.cells
+        for text in texts(comparison.notes(cell), NoteKind.CAVEAT)
+    )
     if comparison.target_is_unknown and (target := comparison.experiment.target):
         known = ", ".join(metric.name for metric in comparison.metrics)
         found.append(f"The target names '{target.metric}', which was not measured. Choose from: {known}.")

@@ -78,6 +78,14 @@ class Headline:
 
 
 @dataclass
+class Finding:
+    """The answer to a question that the study asks besides training's speed."""
+
+    topic: str
+    text: str
+
+
+@dataclass
 class Bar:
     label: str
     text: str
@@ -105,4 +113,5 @@ class Answer:
     alarms: list[str] = field(default_factory=list)
     """They stand above the headline."""
     sentences: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

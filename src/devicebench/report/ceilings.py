@@ -2,7 +2,7 @@
 
 from devicebench.records import Results
 from devicebench.report.blocks import Answer, Bar, Chart, Headline, Table, Tone
-from devicebench.report.labels import hardware_label
+from devicebench.report.labels import hardware_label, imposed_limits
 from devicebench.report.words import number, series
 
 TITLE = "Each device's ceiling"
@@ -29,6 +29,9 @@ def ceilings(results: Results) -> Answer:
         Table(["Device", "Precision", "GFLOP/s"], rows),
         {name: hardware_label(probe.hardware, devices[name]) for name, probe in probes.items()},
         Chart("GFLOP/s in fp32", bars) if len(bars) > 1 else None,
-        sentences=["Training reaches only a part of that. Add an experiment to see how much."],
+        sentences=[
+            "Training reaches only a part of that. Add an experiment to see how much.",
+            *imposed_limits(devices),
+        ],
         warnings=failures,
     )

@@ -36,13 +36,13 @@ STYLE: dict[Any, Any] = {
 }
 
 
-def _styles(labels: Sequence[str]) -> dict[str, dict[str, Any]]:
+def line_styles(labels: Sequence[str]) -> dict[str, dict[str, Any]]:
     styles = [{"color": colour, "linestyle": dashes} for dashes in ("-", "--", ":") for colour in COLOURS]
     return dict(zip(labels, cycle(styles)))
 
 
 @contextmanager
-def _drawing(figure: Figure, panels: int, styles: Mapping[str, dict[str, Any]]) -> "Iterator[list[Axes]]":
+def drawing(figure: Figure, panels: int, styles: Mapping[str, dict[str, Any]]) -> "Iterator[list[Axes]]":
     """The margins are fixed, since a layout engine would draw everything twice."""
     # Only now, since a report without line charts need not pay for it.
     from matplotlib import rc_context
@@ -66,10 +66,10 @@ def _drawing(figure: Figure, panels: int, styles: Mapping[str, dict[str, Any]]) 
 
 def learning_curves(curves: Mapping[str, list[Curve]], unit: str, metric: Metric, target: float | None) -> Figure:
     figure = Figure(f"Test {metric.name} against {unit} and seconds of training, a line per run", "")
-    styles = _styles(list(curves))
+    styles = line_styles(list(curves))
     if target is not None:
         styles["target"] = {"color": "#555555", "linestyle": "--"}
-    with _drawing(figure, 2, styles) as (by_length, by_time):
+    with drawing(figure, 2, styles) as (by_length, by_time):
         for label, repeats in curves.items():
             for curve in repeats:
                 lengths, seconds, values = zip(*curve, strict=True)
@@ -91,8 +91,8 @@ def learning_curves(curves: Mapping[str, list[Curve]], unit: str, metric: Metric
 def sweep(lines: Mapping[str, list[tuple[int, float]]]) -> Figure:
     """Each line is of sizes and their seconds."""
     figure = Figure("Time of a square matrix product against its size", "")
-    styles = _styles(list(lines))
-    with _drawing(figure, 1, styles) as (axes,):
+    styles = line_styles(list(lines))
+    with drawing(figure, 1, styles) as (axes,):
         for label, points in lines.items():
             axes.plot(*zip(*points, strict=True), marker="o", **styles[label])
         axes.set_xscale("log", base=2)

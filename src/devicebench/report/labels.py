@@ -1,5 +1,6 @@
 """What goes wherever a cell's name, time or cost goes: its doubt, its hardware, its currency, and 'a projection'."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from devicebench.aggregate.cell import CellFigures
@@ -7,16 +8,28 @@ from devicebench.aggregate.comparison import Comparison
 from devicebench.aggregate.notes import FLAG
 from devicebench.devices.kinds import KINDS
 from devicebench.records import DeviceResults, Hardware, Results
-from devicebench.report.words import BLANK, duration, money
+from devicebench.report.words import BLANK, duration, memory, money, series
 
 
 def flagged(comparison: Comparison, cell: CellFigures, text: str) -> str:
     return f"{text} {FLAG}" if comparison.is_doubtful(cell) else text
 
 
+def plain_name(cell: CellFigures) -> str:
+    """For a sentence, in which the comma of `CellFigures.name` would mislead."""
+    return f"{cell.records.device} ({cell.records.mode})"
+
+
 def name(comparison: Comparison, cell: CellFigures) -> str:
-    """For a sentence, in which the comma of `Comparison.label` would mislead."""
-    return flagged(comparison, cell, f"{cell.records.device} ({cell.records.mode})")
+    return flagged(comparison, cell, plain_name(cell))
+
+
+def said_once(remarks: Iterable[tuple[str, str]]) -> list[str]:
+    """Of names and texts. Those that share a text share a line."""
+    names_by_text: dict[str, list[str]] = {}
+    for each, text in remarks:
+        names_by_text.setdefault(text, []).append(each)
+    return [f"{series(names)}: {text}" for text, names in names_by_text.items()]
 
 
 def projected(text: str, *cells: CellFigures) -> str:
@@ -31,10 +44,21 @@ def run_time(cell: CellFigures) -> str:
 
 
 def hardware_label(hardware: Hardware, device: DeviceResults) -> str:
-    """`Hardware.label` counts accelerators, but not processes."""
+    """`Hardware.label` counts one node's accelerators, but not processes or nodes."""
+    label = hardware.label
     if device.count > 1 and not KINDS[device.kind].is_accelerator:
-        return f"{hardware.label} x {device.count} processes"
-    return hardware.label
+        label += f" x {device.count} processes"
+    if device.nodes > 1:
+        label += f" x {device.nodes} nodes"
+    if device.memory_limit_bytes:
+        label += f", limited to {memory(device.memory_limit_bytes)}"
+    return label
+
+
+def imposed_limits(devices: Mapping[str, DeviceResults]) -> list[str]:
+    """A sentence, if any of them has a limit."""
+    limits = [f"{memory(size)} on {name}" for name, device in devices.items() if (size := device.memory_limit_bytes)]
+    return [f"A memory limit was imposed: {series(limits)}."] if limits else []
 
 
 @dataclass

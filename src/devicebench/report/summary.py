@@ -17,6 +17,7 @@ def summary_text(notes: list[str], answers: list[Answer], noise: str | None) -> 
     for answer in answers:
         paragraphs += [
             _wrapped(f"== {answer.title} ==", *answer.alarms, answer.headline.text, " ".join(answer.sentences)),
+            _wrapped(*(f"{finding.topic}: {finding.text}" for finding in answer.findings)),
             _table(answer.table),
             _wrapped(*(f"{device}: {hardware}" for device, hardware in answer.hardware.items()), *answer.warnings),
         ]

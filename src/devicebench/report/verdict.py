@@ -85,7 +85,9 @@ class Verdict:
         return self._tie(close) if len(close) > 1 else self._guess(best, leaders[1])
 
     def _untrained(self) -> Headline:
-        metric, rest = self.comparison.metric, "so there are no speeds to compare"
+        metric = self.comparison.metric
+        has_other_speeds = any(cell.records.sweep or cell.records.inference for cell in self.comparison.cells)
+        rest = f"so there are no {'training times' if has_other_speeds else 'speeds'} to compare"
         if values := [value for cell in self.comparison.cells if (value := cell.score(metric.name)) is not None]:
             low, high = score(metric, min(values)), score(metric, max(values))
             rest += f"; {metric.name} is {low}" if low == high else f"; {metric.name} is between {low} and {high}"
@@ -187,7 +189,7 @@ class Verdict:
 
 def _size(cell: CellFigures) -> tuple[float, ...]:
     hardware = cell.runs[0].hardware
-    return (len(hardware.gpus), 0) if hardware.gpus else (0, cell.device.count * hardware.threads)
+    return (cell.total_count, 0) if hardware.gpus else (0, cell.total_count * hardware.threads)
 
 
 def _joined(clauses: list[str]) -> str:

@@ -28,6 +28,15 @@ def duration(seconds: float | None) -> str:
     return f"{number(seconds * 1e6)} µs"
 
 
+def memory(size: int | None) -> str:
+    """In the binary units that `memory_limit` means by M and G."""
+    if size is None:
+        return BLANK
+    if size % 2**30 == 0:
+        return f"{size // 2**30:,} GiB"
+    return f"{size / 2**30:,.1f} GiB" if size > 10 * 2**30 else f"{size / 2**20:,.0f} MiB"
+
+
 def percent(share: float | None, decimals: int = 1) -> str:
     return BLANK if share is None else f"{share:.{decimals}%}"
 

@@ -12,17 +12,20 @@ from devicebench.aggregate.comparison import Comparison, comparisons
 from devicebench.aggregate.metrics import ACCURACY
 from devicebench.files import digest, write_whole
 from devicebench.records import Results
+from devicebench.records.sweep import ABOUT_AS_FAST
 from devicebench.report.answers import answer
 from devicebench.report.blocks import Block, Bullets, Details, Figure, Section, Table
 from devicebench.report.ceilings import ceilings
 from devicebench.report.labels import Prices
 from devicebench.report.sections import (
+    batch_sizes,
     first_call,
     learning,
     noise,
     parity,
     profile,
     provenance,
+    requests,
     speed,
     take_home,
     understood,
@@ -47,12 +50,26 @@ def _once(section: Callable[[Results], list[Block]]) -> Parts:
     return lambda results, _: {"": section(results)}
 
 
-def _costs(results: Results, experiments: list[Comparison]) -> dict[str, list[Block]]:
-    return {comparison.name: speed.cost(comparison, Prices(results)) for comparison in experiments}
+def _priced(section: Callable[[Comparison, Prices], list[Block]]) -> Parts:
+    return lambda results, experiments: {each.name: section(each, Prices(results)) for each in experiments}
 
 
 SECTIONS: dict[str, Content] = {
     "Data and model": Content(_each(understood.data_and_model), is_open=True),
+    "Batch size and memory": Content(
+        _each(batch_sizes.batch_sizes),
+        "A size counts as fitting only if it leaves 5% of the memory unused. 'Smallest fast' is the smallest size with "
+        f"at least {ABOUT_AS_FAST:.0%} of the best speed. Each speed is from one short trial, so it has no interval.",
+        is_open=True,
+    ),
+    "Serving": Content(
+        _priced(requests.requests),
+        "A request is timed from inputs on the host to results on the host, after warm-up, on one GPU or CPU process, "
+        "which bears its share of the device's price. Speed-ups compare median latencies, and their 95% intervals come "
+        "from rounds in separate processes. The outputs of tuned and mixed were checked against those of "
+        "eager PyTorch.",
+        is_open=True,
+    ),
     "Noise and notes": Content(_each(noise.notes), "(!) marks a cell whose figures are doubtful, wherever it appears."),
     "Speed-up": Content(
         _each(speed.speedup),
@@ -78,7 +95,7 @@ SECTIONS: dict[str, Content] = {
         "(10000 x 1000) @ (1000 x 2000) in fp32, in a fresh process, on one GPU or process of each device.",
     ),
     "Inference": Content(_each(speed.inference), "From inputs on the host to outputs on the host, on one device."),
-    "Cost": Content(_costs, "Set-up, tuning and training, at your prices. No currency is converted."),
+    "Cost": Content(_priced(speed.cost), "Set-up, tuning and training, at your prices. No currency is converted."),
     "Take it home": Content(_each(take_home.plans), "What tuning chose, and the same loop for your own script."),
     "Provenance": Content(_once(provenance.provenance)),
 }

@@ -35,7 +35,11 @@ def first_call(results: Results) -> list[Block]:
         if probe.hardware.gpus:
             lines[f"{name}, with transfer"] = [(point.size, point.seconds_with_transfer) for point in probe.sweep]
     rows = [[title, *map(show, probes.values())] for title, show in ROWS.items()]
-    singles = [(name, probe) for name, probe in probes.items() if results.devices[name].count == 1]
+    singles = [
+        (name, probe)
+        for name, probe in probes.items()
+        if results.devices[name].count == results.devices[name].nodes == 1
+    ]
     return [
         failures,
         Table(["", *probes], [row for row in rows if set(row[1:]) != {BLANK}]),

@@ -12,9 +12,22 @@ def _spread(samples: list[float]) -> float | None:
 
 
 def line(experiments: list[Comparison]) -> str | None:
+    parts = [*_of_training(experiments), *_of_serving(experiments)]
+    return f"Noise: {'; '.join(parts)}." if parts else None
+
+
+def _of_serving(experiments: list[Comparison]) -> list[str]:
+    at_sizes = [at_size for comparison in experiments for at_size in comparison.serving.values()]
+    doubtful = {cell for at_size in at_sizes for cell in at_size.timed if at_size.is_doubtful(cell)}
+    return (
+        [f"in serving, {FLAG} marks {counted(len(doubtful), 'doubtful cell')} (see that section)"] if doubtful else []
+    )
+
+
+def _of_training(experiments: list[Comparison]) -> list[str]:
     cells = [(comparison, cell) for comparison in experiments for cell in comparison.timed]
     if not cells:
-        return None
+        return []
     spreads = [found for comparison, cell in cells if (found := _spread(comparison.samples(cell))) is not None]
     parts = [f"a cell's timings differ by up to {max(spreads):.0%}" if spreads else "unknown, with one timing a cell"]
     every_run = [run for _, cell in cells for run in cell.runs]
@@ -24,7 +37,7 @@ def line(experiments: list[Comparison]) -> str | None:
         parts.append(f"{counted(retaken, 'disturbed timing')} had to be taken again")
     if doubtful := [cell for comparison, cell in cells if comparison.is_doubtful(cell)]:
         parts.append(f"{FLAG} marks {counted(len(doubtful), 'doubtful cell')} (see the report's notes)")
-    return f"Noise: {'; '.join(parts)}."
+    return parts
 
 
 def notes(comparison: Comparison) -> list[Block]:

@@ -6,7 +6,7 @@ from statistics import median
 from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.comparison import Comparison
 from devicebench.report.blocks import Block, Bullets, Table, Text
-from devicebench.report.words import BLANK, duration, number, percent
+from devicebench.report.words import BLANK, duration, memory, number, percent
 from devicebench.techniques import TECHNIQUES
 
 PHASES = ("loading", "transfer", "forward", "backward", "optimizer", "graph")
@@ -45,7 +45,7 @@ def where_time_goes(comparison: Comparison) -> list[Block]:
             *(duration(seconds[cell].get(phase) or None) for phase in PHASES),
             number(cell.flops and cell.flops / 1e9),
             percent(cell.flops / cell.ceiling_flops, 0) if cell.flops and cell.ceiling_flops else BLANK,
-            f"{cell.peak_memory_bytes / 1e6:,.0f} MB" if cell.peak_memory_bytes else BLANK,
+            memory(cell.peak_memory_bytes),
         ]
         for cell in seconds
     ]
@@ -60,7 +60,7 @@ def _finding(label: str, cell: CellFigures, seconds: Mapping[str, float]) -> str
     parts = [diagnosis(seconds)]
     # An old plan may name a technique that is no longer in the table.
     parts += [row.remark for name, row in TECHNIQUES.items() if row.remark and name in cell.techniques]
-    if cell.device.count > 1:
+    if cell.total_count > 1:
         parts.append("backward includes the exchange of gradients")
     return f"{label}: {'; '.join(parts)}."
 

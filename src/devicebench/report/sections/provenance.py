@@ -4,6 +4,7 @@ import io
 
 from ruamel.yaml import YAML
 
+from devicebench.aggregate import machines
 from devicebench.records import Results
 from devicebench.report.blocks import Block, Bullets, Code, Details, Table
 from devicebench.report.labels import hardware_label
@@ -12,12 +13,12 @@ from devicebench.report.words import BLANK
 
 def provenance(results: Results) -> list[Block]:
     pairs = [(cell, run) for cell in results.cells for run in cell.runs]
-    machines = dict.fromkeys(
+    places = dict.fromkeys(
         (
             cell.device,
             hardware_label(run.hardware, results.devices[cell.device]),
-            run.hardware.host,
-            run.hardware.driver or BLANK,
+            ", ".join(node.host for node in machines.nodes_of(run)),
+            ", ".join(dict.fromkeys(node.driver or BLANK for node in machines.nodes_of(run))),
             run.image or BLANK,
             f"{run.date:%F}",
         )
@@ -35,7 +36,7 @@ def provenance(results: Results) -> list[Block]:
     config, yaml = io.StringIO(), YAML()
     yaml.dump(results.config, config)
     return [
-        Table(["Device", "Hardware", "Host", "Driver", "Image", "Date (UTC)"], [*map(list, machines)]),
+        Table(["Device", "Hardware", "Host", "Driver", "Image", "Date (UTC)"], [*map(list, places)]),
         Bullets([f"{', '.join(devices)}: {software}" for software, devices in devices_by_software.items()]),
         Table(["Dataset", "Checksum"], [*map(list, checksums)]),
         Details("The study, with its defaults filled in", [Code(config.getvalue().strip(), "yaml")]),

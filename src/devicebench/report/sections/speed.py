@@ -23,7 +23,7 @@ def speedup(comparison: Comparison) -> list[Block]:
         columns = [f"Against {comparison.label(reference)}", "From the device", "From tuning", "With set-up"]
         rows = [_split_row(comparison, cell, reference) for cell in comparison.timed if cell is not reference]
         blocks.append(Table([*columns, "Set-up repaid after"], rows))
-    scaling = [row for cell in comparison.timed if (row := _scaling_row(comparison, cell))]
+    scaling = [row for cell in comparison.timed for row in _scaling_rows(comparison, cell)]
     return [*blocks, Table(["Several devices", "Against", "Speed-up", "Scaling efficiency"], scaling)]
 
 
@@ -38,11 +38,13 @@ def _time_row(comparison: Comparison, cell: CellFigures) -> list[str]:
     ]
 
 
-def _scaling_row(comparison: Comparison, cell: CellFigures) -> list[str] | None:
-    if not (found := comparison.scaling(cell)):
-        return None
-    single, gain = found
-    return [comparison.label(cell), comparison.label(single), times(gain), percent(gain.value / cell.device.count, 0)]
+def _scaling_rows(comparison: Comparison, cell: CellFigures) -> list[list[str]]:
+    """Against one node and against one device, which may be the same cell."""
+    by_base = {found.base: found for found in (comparison.node_scaling(cell), comparison.scaling(cell)) if found}
+    return [
+        [comparison.label(cell), comparison.label(base), times(speedup), percent(efficiency, 0)]
+        for base, speedup, efficiency in by_base.values()
+    ]
 
 
 def _split_row(comparison: Comparison, cell: CellFigures, reference: CellFigures) -> list[str]:
@@ -84,10 +86,12 @@ def _cost_to_target(comparison: Comparison, cell: CellFigures, prices: Prices) -
 
 
 def inference(comparison: Comparison) -> list[Block]:
+    """The quick figures that every study gets, for cells that have no better ones under Serving."""
+    served = {cell for at_size in comparison.serving.values() for cell in at_size.timed}
     rows = [
         [comparison.label(cell), duration(cell.latency_seconds), number(cell.inference_items_per_second)]
         for cell in comparison.cells
-        if cell.latency_seconds or cell.inference_items_per_second
+        if cell not in served and (cell.latency_seconds or cell.inference_items_per_second)
     ]
     rate = f"{rate_heading(comparison.unit)} at batch {comparison.experiment.recipe['batch_size']}"
     return [Table(["Cell", "Latency at batch 1", rate], rows)]

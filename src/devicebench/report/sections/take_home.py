@@ -17,7 +17,7 @@ def plans(comparison: Comparison) -> list[Block]:
             continue
         used = [f"{name}: {TECHNIQUES[name].text}" for name in plan.techniques]
         parts: list[Block] = [Bullets(used + [f"Not {name}: {reason}" for name, reason in plan.dropped.items()])]
-        if cell.device.count > 1:
+        if cell.total_count > 1:
             parts.append(Text("These lines drive one of the devices."))
         title = f"{comparison.label(cell)}, pinned" if plan.pinned else comparison.label(cell)
         blocks.append(Details(title, [*parts, Code(lines_for(cell.runs[0]), "python")]))
