@@ -3,14 +3,19 @@
 import os
 import platform
 import re
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 import pynvml
 
+from devicebench.devices import builds, management
+
 ROOT = Path("/")
-LEAST_DRIVERS = {12: 525, 13: 580}
-"""By CUDA's major version."""
+VENDORS = {"10DE": "NVIDIA", "1002": "AMD", "8086": "Intel"}
+"""By their PCI numbers."""
+OTHER_BUILDS = {"rocm": "AMD GPUs (ROCm)", "xpu": "Intel GPUs (XPU)"}
+"""By what follows the + in torch's version."""
 
 
 class Obstacle(NamedTuple):
@@ -29,15 +34,32 @@ def of_driver(error: pynvml.NVMLError) -> Obstacle:
     """Why NVIDIA's management library does not answer."""
     if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
         return Obstacle("the NVIDIA driver's libraries do not match the loaded kernel module", "Reboot the machine.")
+    if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+        return of_closed_card(error)
     loaded = (ROOT / "proc/driver/nvidia").exists()
     if loaded and _in_container():
         fix = "Start it with --nv (Apptainer) or --gpus all (Docker)."
         return Obstacle("this container was not given the host's NVIDIA driver", fix)
-    if loaded or _has_card():
+    if loaded or "NVIDIA" in _gpu_vendors():
         fix = "Install NVIDIA's driver and reboot. With Secure Boot, its kernel module must be signed."
         return Obstacle(f"there is an NVIDIA card, but no working driver ({error})", fix)
     if "microsoft" in platform.release().lower():  # WSL shows no cards, only what Windows passes through.
         return Obstacle("Windows gives WSL no NVIDIA driver", "If it has such a card, install one in Windows.", False)
+    return without_card()
+
+
+def of_closed_card(error: pynvml.NVMLError) -> Obstacle:
+    """The driver works, but does not open a card."""
+    if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+        fix = "On a cluster, ask the scheduler for a GPU. Elsewhere, check the permissions of /dev/nvidia*."
+        return Obstacle("this process may not open any of the NVIDIA cards", fix)
+    return Obstacle(f"the NVIDIA driver cannot open the card ({error})", "Check it with nvidia-smi.")
+
+
+def without_card() -> Obstacle:
+    if others := sorted(_gpu_vendors() - {"NVIDIA"}):
+        unsupported = f"devicebench does not support this machine's {' or '.join(others)} GPU"
+        return Obstacle(f"{NO_CARD.cause}, and {unsupported}", "Use the CPU, or a machine with an NVIDIA card.", False)
     return NO_CARD
 
 
@@ -47,31 +69,42 @@ def of_mask(mask: str) -> Obstacle:
 
 def of_build(cuda: str | None, driver: str | None) -> Obstacle | None:
     """`cuda` is the version that torch was built for."""
-    if cuda is None:
-        return Obstacle(WITHOUT_CUDA, _other_build("a CUDA build", "cu126"))
-    needed, found = LEAST_DRIVERS.get(int(cuda.partition(".")[0]), 0), int(driver.partition(".")[0]) if driver else None
+    cards = list(map(_card, management.capabilities()))
+    built_for, found = _major(cuda), _major(driver)
+    if built_for is None:
+        return Obstacle(_without_cuda(), builds.advice(cards, found))
+    needed = builds.LEAST_DRIVERS.get(built_for, 0)
     if found is None or found >= needed:
         return None
-    older = f" {_other_build('an older build instead', 'cu126')}" * (found >= LEAST_DRIVERS[12])
     cause = f"driver {driver} is too old for this torch, which was built for CUDA {cuda}"
-    return Obstacle(cause, f"Update the driver to {needed} or newer.{older}")
+    fix = builds.advice(cards, found, built_for) if cards else f"Update the driver to {needed} or newer."
+    return Obstacle(cause, fix)
 
 
 def of_kernels(architectures: list[str], capability: tuple[int, int]) -> Obstacle | None:
-    """A binary (sm_) runs on later cards of its generation, and PTX (compute_) on all later cards."""
-    card = 10 * capability[0] + capability[1]
-    built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(architectures))]
-    if not built or any(each <= card and (kind == "compute" or each // 10 == card // 10) for kind, each in built):
+    card = _card(capability)
+    if not architectures or builds.has_kernels(architectures, card):
         return None
-    is_old = card < min(each for _, each in built)
     return Obstacle(
         f"this torch has no kernels for the card, which is sm_{card}, but only for {', '.join(architectures)}",
-        _other_build("an older build", "cu126") if is_old else _other_build("a newer build", "cu130"),
+        builds.advice([card], _major(management.driver_version())),
     )
 
 
-def _other_build(what: str, name: str) -> str:
-    return f"For {what}, run `make install TORCH={name}`, or set container: {{torch_build: {name}}}."
+def _card(capability: tuple[int, int]) -> int:
+    return 10 * capability[0] + capability[1]
+
+
+def _major(version: str | None) -> int | None:
+    return int(version.partition(".")[0]) if version else None
+
+
+def _without_cuda() -> str:
+    build = metadata.version("torch").partition("+")[2]
+    for start, purpose in OTHER_BUILDS.items():
+        if build.startswith(start):
+            return f"the installed torch was built for {purpose}, which devicebench does not support"
+    return WITHOUT_CUDA
 
 
 def _in_container() -> bool:
@@ -79,7 +112,11 @@ def _in_container() -> bool:
     return bool(named) or any((ROOT / name).exists() for name in (".dockerenv", "run/.containerenv"))
 
 
-def _has_card() -> bool:
-    """NVIDIA's vendor number on a display or 3D controller."""
+def _gpu_vendors() -> set[str]:
+    """Of the display and 3D controllers (class 03), and of AMD's Instinct cards, which are accelerators (12)."""
+    if platform.system() == "Darwin":
+        return {"Apple"}
     identities = (each.read_text() for each in ROOT.glob("sys/bus/pci/devices/*/modalias"))
-    return any(re.match(r"pci:v000010DE.*bc03sc", text) for text in identities)
+    found = (re.match(r"pci:v0000(\w{4}).*bc(\w\w)sc", text) for text in identities)
+    numbers = {each[1] for each in found if each and (each[2] == "03" or each.groups() == ("1002", "12"))}
+    return {VENDORS[number] for number in numbers & VENDORS.keys()}

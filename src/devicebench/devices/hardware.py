@@ -3,8 +3,6 @@
 import os
 import platform
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import psutil
 import pynvml
 
 from devicebench.devices import diagnosis
+from devicebench.devices.management import ask_each_card, nvml
 from devicebench.files import read_optional
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -95,28 +94,20 @@ class Gpus:
     """Holds only if there are no models."""
 
 
-@contextmanager
-def nvml() -> Iterator[None]:
-    pynvml.nvmlInit()
-    try:
-        yield
-    finally:
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlShutdown()
-
-
 def visible_gpus() -> Gpus:
+    """Like CUDA, this leaves out the cards that cannot be opened, as under a cgroup, and numbers the rest from 0."""
     try:
         with nvml():
             driver = pynvml.nvmlSystemGetDriverVersion()
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            found = {pynvml.nvmlDeviceGetUUID(handle): pynvml.nvmlDeviceGetName(handle) for handle in handles}
+            cards, errors = ask_each_card(lambda card: (pynvml.nvmlDeviceGetUUID(card), pynvml.nvmlDeviceGetName(card)))
     except pynvml.NVMLError as error:
         return Gpus(why_none=diagnosis.of_driver(error))
+    if not cards:
+        return Gpus([], driver, diagnosis.of_closed_card(errors[0]) if errors else diagnosis.without_card())
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if mask is None or not found:
-        return Gpus(list(found.values()), driver)
-    return Gpus(_masked(found, mask), driver, diagnosis.of_mask(mask))
+    if mask is None:
+        return Gpus([model for _, model in cards], driver)
+    return Gpus(_masked(dict(cards), mask), driver, diagnosis.of_mask(mask))
 
 
 def _masked(by_uuid: dict[str, str], mask: str) -> list[str]:

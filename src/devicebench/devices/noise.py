@@ -1,12 +1,15 @@
 """Measuring what else used a job's cores and GPUs while it was timed."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import psutil
 import pynvml
 
-from devicebench.devices.hardware import allowed_cpus, cgroup_folders, nvml
+from devicebench.devices.hardware import allowed_cpus, cgroup_folders
+from devicebench.devices.management import Answer, nvml
 from devicebench.files import read_optional
 from devicebench.records import Noise
 
@@ -22,7 +25,8 @@ class NoiseMeter:
         self._family = family
         self._gpu_uuids = gpu_uuids
         self._cpus = allowed_cpus()
-        self._gpus_at_start = self._gpu_state()
+        self._others_at_start = self._ask_gpus(_other_processes)
+        self._throttled_at_start = self._ask_gpus(_is_throttled)
         self._start = self._counters()
         self._started = time.perf_counter()
 
@@ -30,15 +34,14 @@ class NoiseMeter:
         seconds = time.perf_counter() - self._started
         now = self._counters()
         grown = {key: max(0.0, now[key] - self._start[key]) for key in now.keys() & self._start.keys()}
-        gpus = self._gpus_at_start + self._gpu_state()
         return Noise(
             core_seconds=seconds * len(self._cpus),
             # Not clipped at zero: the kernel counts in ticks, and over epochs its rounding cancels.
             other_seconds=grown["busy"] - grown["own"],
             steal_seconds=grown.get("steal"),
             throttled_seconds=grown.get("throttled"),
-            other_gpu_processes=max((others for others, _ in gpus), default=None),
-            gpu_throttled=max((throttled for _, throttled in gpus), default=None),
+            other_gpu_processes=max(self._others_at_start + self._ask_gpus(_other_processes), default=None),
+            gpu_throttled=max(self._throttled_at_start + self._ask_gpus(_is_throttled), default=None),
         )
 
     def _counters(self) -> dict[str, float]:
@@ -57,13 +60,23 @@ class NoiseMeter:
                     counters["throttled"] = counters.get("throttled", 0.0) + int(value) * unit
         return counters
 
-    def _gpu_state(self) -> list[tuple[int, bool]]:
-        states = []
+    def _ask_gpus(self, question: Callable[[Any], Answer]) -> list[Answer]:
+        """The answers of those that give one."""
+        answers = []
         for uuid in self._gpu_uuids:
             with suppress(pynvml.NVMLError), nvml():
-                handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-                # Process ids differ inside containers, so count them: one on each GPU is ours.
-                others = max(0, len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) - 1)
-                reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
-                states.append((others, bool(reasons & ABNORMAL_CLOCKS)))
-        return states
+                answers.append(question(pynvml.nvmlDeviceGetHandleByUUID(uuid)))
+        return answers
+
+
+def _other_processes(card: Any) -> int:
+    """Process ids differ inside containers, so count them: one on each GPU is ours."""
+    return max(0, len(pynvml.nvmlDeviceGetComputeRunningProcesses(card)) - 1)
+
+
+def _is_throttled(card: Any) -> bool:
+    try:
+        reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(card)
+    except pynvml.NVMLError_FunctionNotFound:  # Drivers before 535 have only the name that is now deprecated.
+        reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
+    return bool(reasons & ABNORMAL_CLOCKS)

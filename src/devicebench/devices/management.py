@@ -1,0 +1,42 @@
+"""Asking NVIDIA's management library, NVML, about this machine's cards."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import pynvml
+
+Answer = TypeVar("Answer")
+
+
+@contextmanager
+def nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+
+
+def ask_each_card(question: Callable[[Any], Answer]) -> tuple[list[Answer], list[pynvml.NVMLError]]:
+    """The answers of the cards that give one, and the errors of the rest. NVML counts cards that we may not open."""
+    answers, errors = [], []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            answers.append(question(pynvml.nvmlDeviceGetHandleByIndex(index)))
+        except pynvml.NVMLError as error:
+            errors.append(error)
+    return answers, errors
+
+
+def capabilities() -> list[tuple[int, int]]:
+    with suppress(pynvml.NVMLError), nvml():
+        return ask_each_card(pynvml.nvmlDeviceGetCudaComputeCapability)[0]
+    return []
+
+
+def driver_version() -> str | None:
+    with suppress(pynvml.NVMLError), nvml():
+        return pynvml.nvmlSystemGetDriverVersion()
+    return None
