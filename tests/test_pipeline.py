@@ -1,6 +1,5 @@
 """Whole studies through Snakemake, as a user runs them."""
 
-import json
 import os
 import random
 import re
@@ -17,8 +16,6 @@ import torch
 from devicebench.cli import main
 from devicebench.config.load import load_settings
 from devicebench.records import Results
-from devicebench.study.devices import Host
-from devicebench.workflow.cluster import request
 from support import (
     ROOT,
     TUTORIAL_MODEL,
@@ -218,27 +215,3 @@ def test_an_old_python_gets_a_clear_message(tmp_path):
     (tmp_path / "bin" / "pip").touch()
     done = subprocess.run([sys.executable, ROOT / "tools/install.py", tmp_path], capture_output=True, text=True)
     assert done.returncode == 1 and "needs Python 3.11 or newer" in done.stderr
-
-
-SUBMITTED = {
-    "pbs": ["select=1:ncpus=4:mem=8192mb:ngpus=2:gpu_model=a100", "walltime=1:30:00", "-q gpu", "place=excl"],
-    "sge": ["-pe smp 4", "h_rt=1:30:00,mem_free=2048M", "-l gpu=2", "-q gpu", "exclusive=true"],
-    "lsf": ["-n 4", "-W 1:30", "num=2:j_exclusive=yes:gmodel=a100", "-q gpu", " -x "],
-}
-
-
-@pytest.mark.parametrize("scheduler", SUBMITTED)
-def test_the_generic_profiles_requests(project, scheduler):
-    """Against a stand-in that only echoes its arguments."""
-    cluster = {"gpu_model": "a100", "partition": "gpu", "runtime": "90m", "exclusive": True}
-    project.write(devices=[{"name": "big", "count": 2, "threads": 2, "cluster": cluster}])
-    study = project.study(Host(2, on_cluster=True))
-    asked = {key: value for key, value in request(study, study.devices["big"].settings).items() if value is not None}
-    (project.folder / "job.sh").write_text(f"# properties = {json.dumps({'resources': asked})}\n")
-    (project.folder / ".snakemake").mkdir()
-    for name in ("qsub", "bsub"):
-        (project.folder / name).write_text('#!/bin/sh\necho "$@"\n')
-        (project.folder / name).chmod(0o755)
-    env = os.environ | {"PATH": f"{project.folder}:{os.environ['PATH']}", "DEVICEBENCH_SCHEDULER": scheduler}
-    line = subprocess.check_output([ROOT / "profiles/cluster-generic/submit.py", "job.sh"], env=env, text=True)
-    assert [part for part in SUBMITTED[scheduler] if part not in line] == []

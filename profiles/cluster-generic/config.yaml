@@ -1,5 +1,5 @@
 # snakemake --profile profiles/cluster-generic --configfile study.yaml [--use-singularity]
-# For PBS Professional, Grid Engine and LSF. Sites name their resources differently: see submit.py.
+# For PBS Professional, Grid Engine and LSF. Sites name their resources differently: see options.py.
 executor: cluster-generic
 cluster-generic-submit-cmd: submit.py
 cluster-generic-status-cmd: status.py
