@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from devicebench.devices import memory
+from devicebench.devices import hardware, memory
 from devicebench.errors import UserError, error_in
 from devicebench.fast import shelf, step
 from devicebench.records import BatchTrial, Plan, Run, Sweep
@@ -83,6 +83,23 @@ def test_the_guard_acts_before_the_machine_is_full_or_swaps(monkeypatch):
     monkeypatch.setattr(guard.hardware, "free_memory_bytes", lambda: 100 * MB)
     monkeypatch.setattr(psutil, "swap_memory", lambda: swap._replace(used=next(used)))
     assert "about to run out" in guard._watch(parent, None) and next(used, None) is None
+
+
+@pytest.mark.parametrize(
+    ("groups", "limit", "stat"),
+    [
+        ("0::/job", "job/memory.max", "anon 600\nfile 350\nshmem 100"),
+        ("4:memory:/job", "memory/job/memory.limit_in_bytes", "shmem 0\ntotal_rss 600\ntotal_shmem 100"),
+    ],
+)
+def test_free_memory_is_what_a_jobs_allocation_has_left(tmp_path, monkeypatch, groups, limit, stat):
+    (tmp_path / limit).parent.mkdir(parents=True)
+    (tmp_path / limit).write_text("1000\n")
+    (tmp_path / limit).with_name("memory.stat").write_text(stat)
+    (tmp_path / "own").write_text(groups)
+    monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
+    monkeypatch.setattr(hardware, "OWN_CGROUPS", tmp_path / "own")
+    assert hardware.free_memory_bytes() == 300
 
 
 def searched(own, fits, speed=lambda size: min(size, 64), seconds=lambda size: 1, most=50_000):

@@ -35,5 +35,5 @@ def latency(batch_size: int) -> Measure:
         lambda _: f"latency at batch {batch_size}",
         lambda cell: Served(cell, batch_size).round_medians,
         notes=lambda cell: Served(cell, batch_size).notes,
-        dates=lambda _: [],
+        dates=lambda cell: [each.date for each in cell.records.inference],
     )

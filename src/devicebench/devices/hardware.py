@@ -54,12 +54,16 @@ def physical_cores() -> int:
 
 
 def free_memory_bytes() -> int:
-    limits = [psutil.virtual_memory().available]
+    """What is left on the machine and under each control group's limit, as a scheduler or a container sets it."""
+    machine = psutil.virtual_memory()
+    free = [machine.available]
     for folder in cgroup_folders("memory"):
-        for name in ("memory.max", "memory.limit_in_bytes"):
-            if (limit := read_optional(folder / name).strip()).isdigit():
-                limits.append(int(limit))
-    return min(limits)
+        limit = (read_optional(folder / "memory.max") or read_optional(folder / "memory.limit_in_bytes")).strip()
+        if limit.isdigit() and int(limit) < machine.total:
+            used = dict(line.split() for line in read_optional(folder / "memory.stat").splitlines())
+            held = ("anon", "shmem") if "anon" in used else ("total_rss", "total_shmem")  # Cached files give way.
+            free.append(int(limit) - sum(int(used.get(key, 0)) for key in held))
+    return max(0, min(free))
 
 
 def _cpu_info(*keys: str) -> str:

@@ -45,7 +45,7 @@ def usable_bytes(device: Device) -> int:
 
 def refuse_peak_above(limit: int | None) -> None:
     if limit and peak_bytes() > limit:
-        raise MemoryError(f"the process needs more than {limit // 2**20:,} MB")
+        raise MemoryError(f"the process needs more than {limit // 2**20:,} MiB")
 
 
 @contextmanager

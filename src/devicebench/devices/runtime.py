@@ -147,7 +147,7 @@ def _create_context(name: str, device: torch.device, driver: str | None) -> None
 
 
 def _require_gpus(name: str, indices: list[int], gpus: hardware.Gpus) -> None:
-    count = torch.cuda.device_count()
+    count = torch.cuda.device_count() if torch.version.cuda else 0  # A ROCm build counts AMD's cards.
     if indices[-1] < count:
         return
     obstacle = diagnosis.of_build(torch.version.cuda, gpus.driver) if gpus.models else gpus.why_none

@@ -1,5 +1,9 @@
 """How fast a cell's model answers."""
 
+from datetime import UTC, datetime
+
+from pydantic import Field
+
 from devicebench.records.base import Record, Stored
 from devicebench.records.runs import Hardware, Noise
 from devicebench.records.sweep import Status
@@ -28,6 +32,7 @@ class Latencies(Record):
 class Inference(Stored):
     """One round: a process of its own, on one of the device's GPUs or processes, with the first repeat's checkpoint."""
 
+    date: datetime = Field(default_factory=lambda: datetime.now(UTC))
     round: int
     hardware: Hardware
     unit: str

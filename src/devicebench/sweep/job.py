@@ -38,4 +38,4 @@ def sweep(study: Study, cell: Cell, script: Path) -> None:
 def _described(trial: BatchTrial) -> str:
     if trial.status != "ok":
         return f"{trial.status.replace('_', ' ')} ({trial.cause})"
-    return f"{trial.items_per_second:,.0f} {trial.unit}/s, {(trial.peak_memory_bytes or 0) / 2**20:,.0f} MB"
+    return f"{trial.items_per_second:,.0f} {trial.unit}/s, {(trial.peak_memory_bytes or 0) / 2**20:,.0f} MiB"

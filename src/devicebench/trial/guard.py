@@ -52,6 +52,6 @@ def _watch(watched: psutil.Process, limit: int | None) -> str | None:
         if limit:
             room = min(room, limit - watched.memory_info().rss)
             if room < 0:
-                return f"the process needs more than {limit // 2**20:,} MB"
+                return f"the process needs more than {limit // 2**20:,} MiB"
         time.sleep(min(max(room / FILL_BYTES_PER_SECOND, SHORTEST_SLEEP), LONGEST_SLEEP))
     return None
