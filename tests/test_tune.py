@@ -1,3 +1,4 @@
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -134,3 +135,19 @@ def test_a_model_that_magnifies_rounding_keeps_its_layout_but_not_a_fault(projec
     monkeypatch.setattr(step.TrainStep, "__call__", lambda self, batch, lr=None: call(self, batch))
     with pytest.raises(Differs, match="update"):
         verifier.verify(["channels_last"])
+
+
+@pytest.mark.parametrize(("seconds", "kept"), [(0.8, True), (1.2, False)])
+def test_a_large_model_is_tried_with_one_step_at_a_time(project, monkeypatch, seconds, kept):
+    def time_alone(contender, _):
+        alive.add(contender._step)
+        assert len(alive) == 1
+        return seconds if "pad_channels" in contender._step.techniques else 1.0
+
+    alive = weakref.WeakSet()
+    monkeypatch.setattr("devicebench.tune.room.MOST_SMALL_PARAMETERS", 0)
+    monkeypatch.setattr(choose, "_suited", lambda _: ["pad_channels", "traced_passes"])
+    monkeypatch.setattr(choose, "time_alone", time_alone)
+    found = plan(project, epochs=10**6)
+    assert ("pad_channels" in found.techniques) == kept and "fails" not in str(found.dropped)
+    assert "cost memory" in found.dropped["traced_passes"]

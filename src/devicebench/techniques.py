@@ -63,6 +63,8 @@ class Technique:
     """Techniques that it does not go with."""
     setup_seconds: float = 0.0
     """What a trial must be able to afford beyond its steps."""
+    only_for_small_models: bool = False
+    """Unless it is pinned. It saves a fixed cost per step, and takes memory in proportion to the model."""
     remark: str = ""
     """What a reader of the step's phases must know."""
 
@@ -152,6 +154,7 @@ _ROWS = [
         changes=(Change.FORWARD,),
         excludes=("fp16", "cuda_graph"),
         setup_seconds=0.5,
+        only_for_small_models=True,
         remark="its forward and backward passes are one trace, which counts as backward",
     ),
     Technique(

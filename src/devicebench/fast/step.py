@@ -104,6 +104,7 @@ class TrainStep:
             loss = replay(batch.tensors)
             self.mark("graph")
         elif self._traces and (trace := self._traces.get(shapes(batch.tensors))):
+            self._updates.forget_gradients()
             loss = trace(batch.tensors)
             self.mark("backward")
             self._update()

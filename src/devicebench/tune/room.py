@@ -3,7 +3,7 @@
 from devicebench.devices.runtime import release_memory
 from devicebench.workload.workload import Workload
 
-MOST_PARAMETERS_SIDE_BY_SIDE = 4_000_000
+MOST_SMALL_PARAMETERS = 4_000_000
 """With its gradients and Adam's state, a second such model takes 64 MB."""
 
 
@@ -12,8 +12,12 @@ def is_bounded(work: Workload) -> bool:
     return work.team.opened.is_accelerator or bool(work.team.opened.limit_bytes)
 
 
+def is_small(work: Workload) -> bool:
+    return work.check.parameters <= MOST_SMALL_PARAMETERS
+
+
 def has_room_for_two(work: Workload) -> bool:
-    return not is_bounded(work) and work.check.parameters <= MOST_PARAMETERS_SIDE_BY_SIDE
+    return not is_bounded(work) and is_small(work)
 
 
 def make_room(work: Workload) -> None:
