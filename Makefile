@@ -8,7 +8,7 @@ DATA ?= data
 BIN = $(VENV)/bin
 INSTALL = $(PYTHON) tools/install.py "$(VENV)" --torch-index "$(TORCH_INDEX)" --torch-version "$(TORCH_VERSION)"
 
-.PHONY: run install install-dev test test-system lint format bench gpu-check
+.PHONY: run install install-dev lock test test-system lint format bench gpu-check
 
 run: install
 	@"$(BIN)/snakemake" --cores $(CORES) $(if $(STUDY),--configfile "$(STUDY)")
@@ -18,6 +18,10 @@ install:
 
 install-dev:
 	@$(INSTALL) --dev
+
+# Keeps the versions that still fit pyproject.toml. ARGS=--upgrade or ARGS="--upgrade-package NAME" takes newer ones.
+lock:
+	$(PYTHON) tools/lock.py $(ARGS)
 
 # Side by side, OpenMP's threads must sleep while they wait, or they spin on each other's cores.
 test: install-dev
