@@ -1,14 +1,17 @@
-"""Finding Apptainer, and how it may run here."""
+"""Finding Apptainer or SingularityCE, and how it may run here."""
 
 import os
 import shutil
 import ssl
+import subprocess
 from pathlib import Path
 
 from devicebench.errors import UserError
 from devicebench.files import read_optional
 
 CAP_SYS_RESOURCE = 24
+PREFIXES = ("APPTAINER", "SINGULARITY")
+"""Of their variables. SingularityCE reads only the second, and Apptainer only where the first is not set."""
 CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
 """The host's values pass into a container, where their paths name other files."""
 
@@ -16,7 +19,25 @@ CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
 def program() -> str:
     if found := shutil.which("apptainer") or shutil.which("singularity"):
         return found
-    raise UserError("container mode needs Apptainer, which is not on the PATH. Install it, or drop --use-singularity.")
+    raise UserError(
+        "container mode needs Apptainer or SingularityCE, and neither is on the PATH. Install one or load its module, "
+        "or drop --use-singularity."
+    )
+
+
+def version() -> str:
+    """As the program says it: 'apptainer version 1.4.5' or 'singularity-ce version 3.9.5'."""
+    return subprocess.run([program(), "--version"], capture_output=True, text=True, check=False).stdout.strip()
+
+
+def given(name: str) -> list[str]:
+    """The values that the site or the user has given a setting, under either prefix."""
+    return [value for prefix in PREFIXES if (value := os.environ.get(f"{prefix}_{name}"))]
+
+
+def variables(settings: dict[str, str]) -> dict[str, str]:
+    """Under both prefixes, so that either program reads them and Apptainer finds no difference to warn of."""
+    return {f"{prefix}_{name}": value for prefix in PREFIXES for name, value in settings.items()}
 
 
 def host_certificates(preferred: str | None = None) -> Path | None:

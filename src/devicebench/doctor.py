@@ -4,8 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+from devicebench import apptainer
+from devicebench.config.settings import Container
 from devicebench.devices import hardware
+from devicebench.errors import UserError
+from devicebench.image.builder import builder_for
 from devicebench.study.resolve import cache_folder
 
 TRY_DEVICE = """
@@ -35,13 +40,24 @@ def doctor() -> int:
         _try("cpu", f"{hardware.cpu_model()}, {hardware.usable_cores()} usable cores, {bf16}"),
         *(cards or [(not is_fault, f"GPU: none, as {cause}. {fix}")]),
         (writable, f"cache: {cache}, {room}"),
-        (True, f"containers: {_which('apptainer', 'singularity') or 'no Apptainer, so no --use-singularity'}"),
+        (True, f"containers: {_containers(cache)}"),
         (True, f"scheduler: {_which('sbatch', 'qsub', 'bsub') or 'none found'}"),
     ]
     for fine, text in findings:
         print(f"{'ok  ' if fine else 'FAIL'}  {text}")
     print(f"This machine {'can' if any(fine for fine, _ in cards) else 'cannot'} train on a GPU.")
     return 0 if all(fine for fine, _ in findings) else 1
+
+
+def _containers(cache: Path) -> str:
+    if not _which("apptainer", "singularity"):
+        return "no Apptainer or SingularityCE, so no --use-singularity"
+    found = f"{apptainer.program()}, {apptainer.version()}"
+    try:
+        with builder_for(Container(), cache) as builder:
+            return f"{found}; a trial build in {builder.scratch.parent} worked"
+    except UserError as error:
+        return f"{found}; {error}"
 
 
 def _which(*programs: str) -> str | None:

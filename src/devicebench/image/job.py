@@ -2,16 +2,20 @@
 
 import os
 import shlex
+import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
-from devicebench.apptainer import is_confined_root, program
+import jinja2
+
+from devicebench import apptainer
 from devicebench.config.settings import Container
 from devicebench.errors import UserError
 from devicebench.files import cache_entry
+from devicebench.image.builder import GIGABYTES, builder_for, environment_for, room_for, scratch_in
 from devicebench.image.network import network_variables
 from devicebench.image.packages import add_packages
+from devicebench.image.scratch import scratch_parent
 from devicebench.records import Manifest
 from devicebench.study.model import Study
 
@@ -21,62 +25,70 @@ BASES = {"docker": "debian:bookworm-slim", "debootstrap": "bookworm"}
 def obtain_image(study: Study) -> None:
     """Build or pull the image into the cache, unless the study names a file."""
     assert study.image
-    settings = study.image.settings
-    if not study.image.path.exists():
-        with cache_entry(study.image.path.parent) as draft:
-            if draft:
-                definitions = study.layout.code(study.code).absolute() / "containers"
-                # debootstrap cannot work in a folder with a space in its path.
-                parent = "/var/tmp" if " " in str(draft) else draft
-                with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as scratch:
-                    _build(settings, definitions, draft, Path(scratch), study.cache)
+    settings, path = study.image.settings, study.image.path
+    if not path.exists():
+        with cache_entry(path.parent) as draft:
+            if draft and settings.image:
+                _pull(settings.image, draft / path.name, study.cache)
+            elif draft:
+                _build(settings, study.layout.code(study.code) / "containers", draft / path.name, study.cache)
     if settings.packages:
         add_packages(study)
-    Manifest(entry=str(study.image.path)).write(study.layout.image(study.image.key))
+    Manifest(entry=str(path)).write(study.layout.image(study.image.key))
 
 
-def _build(settings: Container, definitions: Path, draft: Path, scratch: Path, cache: Path) -> None:
-    # The jobs' settings are not for the build, which unpacks more than most /tmp can hold.
-    ours = {f"{prefix}_{name}" for prefix in ("APPTAINER", "SINGULARITY") for name in ("BIND", "NV", "USERNS")}
-    environment = {name: value for name, value in os.environ.items() if name not in ours}
-    environment.setdefault("APPTAINER_TMPDIR", str(scratch))
-    environment.setdefault("APPTAINER_CACHEDIR", str(cache / "apptainer"))
-    if settings.image:
-        command = [program(), "pull", str(draft / "image.sif"), settings.image]
-        advice = f"Check the address {settings.image}, or give container.image the path of a .sif file."
-    else:
-        print("Building the image. That takes some minutes and 12 GB of disk, once.", flush=True)
-        command = [
-            program(),
-            "build",
-            *_build_options(settings, scratch),
-            str(draft / "image.sif"),
-            "devicebench.def",
-        ]
-        advice = (
-            "Without a registry, set container: {bootstrap: debootstrap}. Where builds are forbidden, "
-            "build elsewhere and set container: {image: PATH}."
+def _pull(address: str, target: Path, cache: Path) -> None:
+    try:
+        parent = scratch_parent(cache, GIGABYTES)
+    except UserError:
+        parent = target.parent  # A pull needs no fake root, and the image may be small, so it is worth trying.
+    with scratch_in(parent) as scratch:
+        command = [apptainer.program(), "pull", str(target), address]
+        if subprocess.run(command, env=environment_for(scratch, cache), check=False).returncode:
+            raise UserError(
+                f"the image could not be pulled; the reason is above. Check the address {address}, or give "
+                "container.image the path of a .sif file."
+            )
+
+
+def _build(settings: Container, sources: Path, target: Path, cache: Path) -> None:
+    definition = _definition(settings, sources / "devicebench.def")
+    with builder_for(settings, cache) as builder:
+        scratch = builder.scratch
+        print(
+            f"Building the image, once. That takes some minutes, and {room_for(settings)} GB in {scratch}.", flush=True
         )
-    if subprocess.run(command, cwd=definitions, env=environment, check=False).returncode:
-        raise UserError(f"Apptainer could not make the image; its messages are above. {advice}")
+        (scratch / "devicebench.def").write_text(definition)
+        shutil.copyfile(sources / "requirements.txt", scratch / "requirements.txt")
+        _write_network_settings(scratch / "host")
+        command = [*builder.command, *_compression(), str(target), "devicebench.def"]
+        if subprocess.run(command, cwd=scratch, env=builder.environment, check=False).returncode:
+            raise UserError(
+                "the image could not be built; the reason is above. Without a registry, set container: "
+                "{bootstrap: debootstrap}. Or build elsewhere and set container: {image: PATH}."
+            )
 
 
-def _build_options(settings: Container, scratch: Path) -> list[str]:
+def _definition(settings: Container, template: Path) -> str:
     _, minor, patch = settings.torch.split(".")
-    arguments = {
-        "BOOTSTRAP": settings.bootstrap,
-        "BASE": BASES[settings.bootstrap],
-        "TORCH": settings.torch,
-        "TORCHVISION": f"0.{int(minor) + 15}.{patch}",
-        "TORCH_BUILD": settings.torch_build,
-    }
-    if settings.bootstrap == "debootstrap":
-        arguments["MIRROR"] = settings.mirror or _debian_mirror()
-    options = [f"--build-arg={name}={value}" for name, value in arguments.items()]
-    options += [f"--bind={_host_network_settings(scratch)}:/mnt"]
-    if os.environ.get("DEVICEBENCH_FAST_IMAGE"):
-        options.append("--mksquashfs-args=-comp zstd -Xcompression-level 1")
-    return options + ["--fakeroot"] * is_confined_root()
+    return jinja2.Template(template.read_text(), undefined=jinja2.StrictUndefined, keep_trailing_newline=True).render(
+        BOOTSTRAP=settings.bootstrap,
+        BASE=BASES[settings.bootstrap],
+        MIRROR=(settings.mirror or _debian_mirror()) if settings.bootstrap == "debootstrap" else "unused",
+        TORCH=settings.torch,
+        TORCHVISION=f"0.{int(minor) + 15}.{patch}",
+        TORCH_BUILD=settings.torch_build,
+    )
+
+
+def _compression() -> list[str]:
+    if not os.environ.get("DEVICEBENCH_FAST_IMAGE"):
+        return []
+    usage = subprocess.run([apptainer.program(), "build", "--help"], capture_output=True, text=True, check=False)
+    if "--mksquashfs-args" in usage.stdout:
+        return ["--mksquashfs-args=-comp zstd -Xcompression-level 1"]
+    print("DEVICEBENCH_FAST_IMAGE needs Apptainer 1.4 or newer, so the image is compressed as usual.", flush=True)
+    return []
 
 
 def _debian_mirror() -> str:
@@ -87,10 +99,8 @@ def _debian_mirror() -> str:
     return found[0]
 
 
-def _host_network_settings(scratch: Path) -> Path:
-    """A folder that is bound during the build, so that none of it stays in the image."""
-    folder = scratch / "host"
+def _write_network_settings(folder: Path) -> None:
+    """The definition copies this folder to /opt/host, and deletes it there."""
     folder.mkdir()
-    variables = network_variables(folder, seen_at=Path("/mnt"))
+    variables = network_variables(folder, seen_at=Path("/opt/host"))
     (folder / "env").write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()))
-    return folder
