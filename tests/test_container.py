@@ -94,6 +94,13 @@ def test_a_program_that_builds_without_fakeroot_is_not_given_it(site):
     assert "--fakeroot" not in (site.seen / "arguments").read_text()
 
 
+def test_an_image_that_was_moved_away_is_built_again(site):
+    study = site.study()
+    study.image.path.parent.mkdir(parents=True)
+    job.obtain_image(study)
+    assert study.image.path.exists()
+
+
 def test_a_user_who_cannot_build_is_told_why_and_can_use_a_ready_image(site, monkeypatch, capsys):
     os.environ["NO_FAKEROOT"] = "1"
     reason = r"ended with: FATAL: no mapping entry found\n.*singularity config fakeroot --add.*\{image: PATH\}"

@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import jinja2
@@ -27,6 +28,8 @@ def obtain_image(study: Study) -> None:
     assert study.image
     settings, path = study.image.settings, study.image.path
     if not path.exists():
+        with suppress(OSError):  # Its folder is left empty where the image was moved to another machine.
+            path.parent.rmdir()
         with cache_entry(path.parent) as draft:
             if draft and settings.image:
                 _pull(settings.image, draft / path.name, study.cache)
