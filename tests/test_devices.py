@@ -90,8 +90,8 @@ def test_a_device_becomes_a_request(project):
         host(on_cluster=True)
     )
     asked = request(study, study.devices["big"].settings)
-    keys = ["gpu", "gpu_model", "cpus_per_task", "mem_mb", "runtime", "slurm_partition", "slurm_extra"]
-    assert [asked[key] for key in keys] == [2, "a100", 6, 32768, 120, "gpu", "--exclusive --nodelist='n[1-2]'"]
+    keys = ["gpu", "gpu_model", "cpus_per_task", "mem_mb", "runtime", "slurm_partition", "nodelist", "exclusive"]
+    assert [asked[key] for key in keys] == [2, "a100", 6, 32768, 120, "gpu", "n[1-2]", 1]
     assert request(study, None)["slurm_partition"] == "short" and "gpu" not in request(study, None)
 
 

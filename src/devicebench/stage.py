@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from devicebench.devices import failures
 from devicebench.errors import UserError, brief, error_text, is_out_of_memory, known_fix
 from devicebench.study.model import Study
 
@@ -20,6 +21,7 @@ ARGUMENTS = {
     "repeat": "counts from 0",
     "round": "counts from 0",
     "request": "a file that says what to try",
+    "srun": "the command that starts the training script on each node",
 }
 
 
@@ -40,7 +42,10 @@ def stage(description: str | None, *arguments: str) -> Iterator[tuple[Study, arg
         print(error_text("interrupted. Run the same command to go on."), file=sys.stderr)
         sys.exit(130)
     except Exception as error:
-        print(error_text(explain(error)), file=sys.stderr, flush=True)
+        if failures.is_rank():
+            failures.report(error, explain)
+        else:
+            print(error_text(explain(error)), file=sys.stderr, flush=True)
         sys.exit(1)
     finally:
         if not gc.get_freeze_count():  # In a fork the server has done so.

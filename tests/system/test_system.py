@@ -5,6 +5,7 @@ The image is built once, without a registry. DEVICEBENCH_TEST_CACHE names a cach
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
+from devicebench.errors import error_in
 from devicebench.records import Run
 from support import ROOT, TUTORIAL_MODEL, Project, planned_jobs, tiny, write_folders
 
@@ -133,45 +136,107 @@ def test_packages_are_added_to_a_ready_image_and_weights_reach_it(image, project
     assert "depends on torch==2.2.0" in output and "must fit the image's torch" in output
 
 
-PREEMPT = """
+# After the first epoch, the last of four ranks has its job requeued. After the second, it is killed.
+UNLUCKY_MODEL = """
+import os, signal, time
+from pathlib import Path
+from torch import nn
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(4 * 14 * 14, 3))
+
+    def forward(self, x):
+        if os.environ.get("RANK") == "3":
+            if is_first_time_after(1):
+                Path("requeue me").write_text(os.environ["SLURM_JOB_ID"])
+                time.sleep(600)
+            if is_first_time_after(2):
+                os.kill(os.getpid(), signal.SIGKILL)
+        return super().forward(x)
+
+def is_first_time_after(epoch):
+    mark = Path(f"after epoch {epoch}")
+    if mark.exists() or not list(Path().glob(f"results/runs/tiny/grid/**/epoch-00{epoch}.pt")):
+        return False
+    mark.touch()
+    return True
+"""
+EDIT_AND_REQUEUE = """
 "$@" &
-until ls results/frozen/study-* >/dev/null 2>&1; do sleep 0.2; done
+until ls results/frozen/study-* >/dev/null 2>&1 || ! kill -0 $!; do sleep 0.2; done
 echo 'half: [an edit' >study.yaml
-until [ -n "$(find results/runs/long -name resume.pt 2>/dev/null)" ] || ! kill -0 $!; do sleep 0.2; done
-scontrol requeue "$(squeue -h -t R -o '%i %k' | awk '/rule_train.*long/ {print $1}')"
+until [ -s 'requeue me' ] || ! kill -0 $!; do sleep 0.2; done
+scontrol requeue "$(cat 'requeue me')"
 wait $!
 """
 
 
-def test_a_study_on_slurm_with_an_edit_a_preemption_and_a_gpu_request(image, tmp_path):
-    needs("slurmctld", "slurmdbd", "mariadbd", "munged", "ip", "unshare", root=True)
+def on_slurm(project, *flags, script='"$@"'):
+    """Snakemake's outcome, and the jobs as Slurm received them."""
+    needs("slurmctld", "slurmdbd", "mariadbd", "munged", "ip", "unshare", "nsenter", root=True)
+    state = project.folder.parent / "slurm"
+    snakemake = [sys.executable, "-m", "snakemake", "-s", ROOT / "Snakefile", "--configfile", "study.yaml", *flags]
+    snakemake += ["--profile", ROOT / "profiles/slurm", "--latency-wait", 5]
+    snakemake += ["--slurm-init-seconds-before-status-checks", 2, "--seconds-between-status-checks", 2]
+    command = [ROOT / "tests/system/slurm.sh", state, "bash", "-c", script, "-", *snakemake]
+    done = subprocess.run([*map(str, command)], cwd=project.folder, capture_output=True, text=True, timeout=1500)
+    print(done.stdout[-6000:], done.stderr[-6000:])
+    return done, (state / "jobs.txt").read_text().splitlines()
+
+
+def test_two_nodes_of_two_ranks_in_the_container_outlive_an_edit_a_requeue_and_a_killed_rank(image, tmp_path):
     (tmp_path / "work").mkdir()
-    request = {"gpu_model": "fake", "partition": "gpu", "memory": "3G", "runtime": "7m", "nodelist": "node"}
+    (tmp_path / "work/net.py").write_text(UNLUCKY_MODEL)
+    # 101 images in batches of 25: the shares are uneven, and of the last batch three ranks get nothing.
+    recipe = {"epochs": 3, "batch_size": 25, "optimizer": {"name": "sgd", "lr": 0.01, "momentum": 0.9}}
     project = Project(tmp_path / "work").write(
-        tiny(name="long", epochs=200, devices="one"),
-        tiny(name="short", devices=["ranks", "pair"]),
-        devices=[
-            {"name": "one", "threads": 1},
-            {"name": "ranks", "count": 2, "threads": 1},
-            {"name": "pair", "kind": "cuda", "count": 2, "threads": 1, "cluster": request | {"exclusive": True}},
-        ],
+        tiny(model="net.py:Net", augment="flip", **recipe),
+        devices=[{"name": "one", "threads": 1}, {"name": "grid", "nodes": 2, "count": 2, "threads": 1}],
         modes=["baseline"],
         container=CONTAINER,
     )
-    snakemake = [sys.executable, "-m", "snakemake", "-s", ROOT / "Snakefile", "--configfile", "study.yaml"]
-    snakemake += ["--profile", ROOT / "profiles/slurm", "--use-singularity", "--latency-wait", 5]
-    snakemake += ["--slurm-init-seconds-before-status-checks", 2, "--seconds-between-status-checks", 2]
-    command = [ROOT / "tests/system/slurm.sh", tmp_path / "slurm", "bash", "-c", PREEMPT, "-", *snakemake]
-    done = subprocess.run([*map(str, command)], cwd=project.folder, capture_output=True, text=True, timeout=900)
+    done, jobs = on_slurm(project, "--use-singularity", "--retries", 1, script=EDIT_AND_REQUEUE)
 
-    # The GPUs are pretend, so their job gets as far as finding that out.
-    summary = project.table().set_index("device")
-    assert done.returncode == 1 and summary.status.to_dict() == {"one": "ok", "ranks": "ok", "pair": "failed"}
-    assert "needs cuda:0, cuda:1" in summary.note["pair"] and "resumed" in summary.note["one"]
-    assert all(run.image for run in project.records())
-    jobs = (tmp_path / "slurm" / "jobs.txt").read_text().splitlines()
+    assert done.returncode == 0 and list(project.table().status) == ["ok", "ok"]
+    grid, one = project.records()
+    assert [node.host for node in grid.nodes] == ["n1", "n2"] and not one.nodes
+    assert grid.resumed_after == [1, 2] and grid.image and one.image
+    team, single = (torch.load(path) for path in sorted(project.folder.glob("results/runs/**/model.pt")))
+    torch.testing.assert_close(team, single, rtol=1e-4, atol=1e-6)
+    (killed,) = [
+        log for log in map(Path.read_text, project.folder.glob(".snakemake/slurm_logs/**/*.log")) if "SIGKILL" in log
+    ]
+    assert error_in(killed).startswith("rank 3 on n2 was killed by SIGKILL")
     assert not [job for job in jobs if "rule_image" in job or "rule_fetch" in job]
-    (gpu_job,) = [job for job in jobs if "rule_train" in job and "pair" in job]
-    print("As Slurm received it:", gpu_job)
-    for part in ["|gpu|", "cpu=2,", "gres/gpu:fake=2", "mem=3G", "-t 7", "--exclusive", "--nodelist=node"]:
-        assert part in gpu_job
+
+
+def test_one_rank_on_each_node_without_the_container_and_requests_for_gpus(tmp_path):
+    (tmp_path / "work").mkdir()
+    request = {"gpu_model": "fake", "partition": "gpu", "memory": "3G", "runtime": "7m", "nodelist": "n2"}
+    project = Project(tmp_path / "work").write(
+        tiny(epochs=1),
+        devices=[
+            {"name": "thin", "nodes": 2, "threads": 1, "cluster": {"nodelist": "n[1-2]"}},
+            {"name": "pair", "count": 2, "threads": 1, "cluster": request | {"exclusive": True}},
+            {"name": "slices", "nodes": 2, "count": 2, "threads": 1, "cluster": {"gpu_model": "fake-1g.10gb+me"}},
+        ],
+        modes=["baseline"],
+    )
+    done, jobs = on_slurm(project)
+
+    # The GPUs are pretend, so their jobs get as far as finding that out.
+    summary = project.table().set_index("device")
+    assert done.returncode == 1 and summary.status.to_dict() == {"thin": "ok", "pair": "failed", "slices": "failed"}
+    assert "needs cuda:0, cuda:1" in summary.note["pair"] and "needs cuda:0, cuda:1" in summary.note["slices"]
+    (thin,) = project.records()
+    assert [node.host for node in thin.nodes] == ["n1", "n2"] and not thin.image
+    expected = {
+        r"rule_train\S*_pair": ["|gpu|", "cpu=2,", "gres/gpu:fake=2", "mem=3G", "-t 7", "--exclusive", "--nodelist=n2"],
+        r"rule_train\S*_slices": ["cpu=4,", "gres/gpu:fake-1g.10gb+me=4", "mem=16G", "node=2"],
+        r"rule_evaluate\S*_slices": ["cpu=1,", "gres/gpu:fake-1g.10gb+me=1", "node=1"],
+        r"rule_evaluate\S*_thin_\w{12} ": ["COMPLETED", "node=1"],
+    }
+    for name, parts in expected.items():
+        (job,) = [job for job in jobs if re.search(name, job)]
+        assert [part for part in parts if part not in job] == [], job

@@ -12,12 +12,12 @@ rule train:
     # Round by round across cells, so that drift favours no device.
     priority: lambda wildcards: study.repeats - int(wildcards.repeat)
     container:
-        wiring.image
+        wiring.training_image
     threads: wiring.threads("device")
     resources:
         **wiring.resources("device"),
     params:
-        command=wiring.script("train", "{experiment}/{device}/{mode}", "{repeat}"),
+        command=wiring.training(),
     message:
         "Training {wildcards.experiment} on {wildcards.device}, {wildcards.mode}, repeat {wildcards.repeat}"
     shell:

@@ -37,8 +37,9 @@ class Cluster(Section):
     constraint: SchedulerWord | None = None
     exclusive: bool | None = None
     cores: PositiveCount | None = None
-    """Cores to request. By default as many as the device's threads."""
+    """Cores to request on each node. By default the threads of all the device's processes there."""
     memory: Memory | None = None
+    """Memory to request on each node. By default 4G for each process there."""
     runtime: Annotated[str, BeforeValidator(lambda text: f"{spellings.time_with_unit(text):.0f}s")] | None = None
 
 
@@ -79,19 +80,26 @@ class Device(Section):
         # Whoever forgets `kind` on what is plainly a GPU must not get the CPU.
         signs = "index" in value or value.get("parallel") == "dp" or "gpu_model" in str(value.get("cluster"))
         kind = value.get("kind") or ("cuda" if signs else kind_by_name(name))
+        spans_nodes = str(value.get("nodes") or 1) != "1"
         if shorthand := spellings.device_shorthand(str(kind)):
+            if spans_nodes and "count" not in value and "count" in keys_by_name(name, shorthand["kind"], value):
+                raise ValueError(f"the number in '{name}' may be each node's or the total. Add count, for each node.")
             card = {"index": shorthand["index"]} if "index" in shorthand else {}
             value = keys_by_name(name, shorthand["kind"], value) | card | value | {"kind": shorthand["kind"]}
-        if str(value.get("count", 1)) != "1":
+        if spans_nodes or str(value.get("count", 1)) != "1":
             value = {"parallel": "ddp"} | value
         parts = {"kind": "{}", "index": "-{}", "count": "-x{}", "parallel": "-{}", "threads": "-{}thread"}
         default = "".join(form.format(value[key]) for key, form in parts.items() if value.get(key) is not None)
+        if spans_nodes:
+            default += f"-{value['nodes']}nodes"
         return {"name": spellings.path_safe(default)} | value
 
     @model_validator(mode="after")
     def _fits_kind(self) -> Self:
         if self.kind == "cpu" and self.parallel == "dp":
             raise ValueError("parallel: dp needs kind: cuda. For CPU processes, use parallel: ddp.")
+        if self.nodes > 1 and self.parallel != "ddp":
+            raise ValueError("several nodes train with parallel: ddp only. Set that, or remove nodes.")
         if self.kind == "cpu" and self.index is not None:
             raise ValueError("index chooses a GPU. Remove it, or set kind: cuda.")
         return self
@@ -107,6 +115,7 @@ class Device(Section):
 
     @property
     def processes(self) -> int:
+        """On each node."""
         return self.count if self.parallel == "ddp" else 1
 
 

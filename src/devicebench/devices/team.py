@@ -1,19 +1,27 @@
 """The processes of one run: one, or several under torchrun."""
 
 import os
+import platform
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import psutil
 import torch
 from torch import distributed, nn
 
 from devicebench.config.settings import Device
+from devicebench.devices import failures, rendezvous
 from devicebench.devices.runtime import Opened
 from devicebench.errors import UserError
 from devicebench.processes import die_with_parent
+
+Value = TypeVar("Value")
 
 RANK_MARK = "DEVICEBENCH_IS_RANK"
 # Other ranks wait while the first tests and saves. A dead rank is noticed by torchrun, not by this.
@@ -21,28 +29,43 @@ PATIENCE = timedelta(hours=12)
 
 
 def own_rank() -> int | None:
-    """None unless `launch` started this process, whatever variables a cluster has set."""
-    return int(os.environ["RANK"]) if RANK_MARK in os.environ else None
+    """Among those of this node, so it picks the card. None unless `launch` started this process."""
+    return int(os.environ["LOCAL_RANK"]) if RANK_MARK in os.environ else None
 
 
 def launch(device: Device) -> None:
-    """Run this same command once per rank, on a free port. torchrun stops them all when one dies."""
+    """Run this same command once per rank of this node. torchrun stops them all when one dies.
+
+    Raises MemoryError if a rank ran out of memory, and otherwise a UserError with the earliest failure's cause.
+    """
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import get_args_parser, run
 
-    os.environ |= {RANK_MARK: str(os.getpid()), "OMP_NUM_THREADS": str(device.threads)}
-    if sys.platform == "linux":  # One node: host names need not resolve, and nothing leaves the machine.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    flags = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--nnodes=1"]
+    with _restored_environment(), tempfile.TemporaryDirectory() as folder, rendezvous.meeting(device) as flags:
+        os.environ |= {RANK_MARK: str(os.getpid()), failures.REPORTS: folder, "OMP_NUM_THREADS": str(device.threads)}
+        flags += [f"--nnodes={device.nodes}", f"--nproc-per-node={device.count}", f"--log-dir={folder}"]
+        try:
+            run(get_args_parser().parse_args([*flags, *sys.argv]))
+        except ChildFailedError as error:
+            rank, failure = error.get_first_failure()
+            how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else "failed"
+            where = f" on {platform.node()}" if device.nodes > 1 else ""
+            unreported = UserError(f"rank {rank}{where} {how}, so all ranks were stopped. Run again to resume.")
+            raise failures.reported(Path(folder)) or unreported from None
+        except SignalException:
+            raise KeyboardInterrupt from None
+
+
+@contextmanager
+def _restored_environment() -> Iterator[None]:
+    """torchrun's ranks inherit this process's variables. What it starts later must not pass for a rank."""
+    before = dict(os.environ)
     try:
-        run(get_args_parser().parse_args([*flags, f"--nproc-per-node={device.count}", *sys.argv]))
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else "failed"
-        raise UserError(f"rank {rank} {how}, so all ranks were stopped. Run again to resume.") from None
-    except SignalException:
-        raise KeyboardInterrupt from None
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def die_with_launcher() -> None:
@@ -96,6 +119,14 @@ class Team:
         shared = torch.tensor([int(value)])
         distributed.broadcast(shared, src=0)
         return int(shared)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, in their order."""
+        if self.parallel != "ddp":
+            return [value]
+        values: list[Any] = [None] * self.ranks
+        distributed.all_gather_object(values, value)
+        return values
 
     def barrier(self) -> None:
         self.mean(torch.zeros(1))

@@ -1,7 +1,6 @@
 """From the devices that a study names, or `auto`, to those that its jobs get."""
 
 import importlib.util
-import os
 import re
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -36,7 +35,7 @@ class Host:
     def here(cls, cores: int, on_cluster: bool, in_container: bool) -> Self:
         torch, has_cuda = ("", True) if in_container else _installed_torch()
         if on_cluster:  # A login node says nothing about where jobs run.
-            return cls(min(CLUSTER_THREADS, os.cpu_count() or 1), True, in_container, torch=torch)
+            return cls(CLUSTER_THREADS, True, in_container, torch=torch)
         cores = min(cores, hardware.usable_cores())
         return cls(cores, False, in_container, hardware.cpu_model(), hardware.visible_gpus(), torch, has_cuda)
 

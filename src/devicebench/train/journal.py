@@ -30,7 +30,8 @@ def resume(folder: Path, fresh: Run, step: TrainStep) -> Run | None:
 
     def identity(run: Run) -> object:
         # A cluster may resume it on another kind of node, whose times must not be mixed in.
-        return run.fingerprint, run.seed, run.plan and run.plan.techniques, run.hardware.label, run.versions
+        hardware = sorted(node.label for node in run.nodes or [run.hardware])
+        return run.fingerprint, run.seed, run.plan and run.plan.techniques, hardware, run.versions
 
     if identity(earlier) != identity(fresh):
         return None

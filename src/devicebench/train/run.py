@@ -9,15 +9,17 @@ import numpy as np
 from devicebench.config.settings import Device
 from devicebench.devices import memory
 from devicebench.devices.team import Team, die_with_launcher, launch, own_rank
+from devicebench.errors import UserError
 from devicebench.fast import TrainStep
 from devicebench.fast.randomness import seed_everything
-from devicebench.files import locked, write_whole
+from devicebench.files import write_whole
 from devicebench.models.weights import plain_weights, save_whole
-from devicebench.records import Epoch, Run
-from devicebench.study.layout import RUN_OUTPUTS, RUN_RECORD, WEIGHTS, WITNESS
+from devicebench.records import Epoch, Noise, Run
+from devicebench.study.layout import RUN_RECORD, WEIGHTS, WITNESS
 from devicebench.study.model import Cell, Study
 from devicebench.study.packages import installed_versions
 from devicebench.train import journal
+from devicebench.train.claim import claimed
 from devicebench.train.phases import measure_phases
 from devicebench.workload.loop import run_epoch
 from devicebench.workload.setup import set_up
@@ -31,9 +33,12 @@ def train(study: Study, cell: Cell, repeat: int) -> None:
         die_with_launcher()
         _train(study, cell, repeat, folder)
         return
-    with locked(folder / ".lock", str(folder)) as waited:
-        if waited and all((folder / name).exists() for name in RUN_OUTPUTS):
-            return  # A trainer that outlived an earlier Snakemake has finished this run.
+    if device.nodes > 1:
+        launch(device)  # `nodes` has claimed the folder, once for all of them.
+        return
+    with claimed(folder) as is_to_do:
+        if not is_to_do:
+            return
         if device.parallel == "ddp":
             launch(device)
         else:
@@ -74,6 +79,9 @@ def _measured_run(study: Study, cell: Cell, repeat: int, folder: Path) -> tuple[
         planned_epochs=work.steps / work.epoch_steps,
         epochs=[],
     )
+    if device.nodes > 1:  # All ranks go on with the first's record, so that they decide alike whether to resume.
+        of_nodes = team.gather(run)[:: device.count]
+        run = of_nodes[0].model_copy(update={"nodes": [each.hardware for each in of_nodes]})
     if step:
         with work.task.running("training"):
             run = _train_epochs(work, step, run, folder, device)
@@ -100,7 +108,11 @@ def _train_epochs(work: Workload, step: TrainStep, run: Run, folder: Path, devic
         run = earlier
         run.resumed_after.append(len(run.epochs))
         say(f"resuming after epoch {len(run.epochs)}")
-    team.barrier()
+    if len(set(team.gather(len(run.epochs)))) > 1:
+        raise UserError(
+            f"the nodes do not all see the same {folder / journal.RESUME}. Keep the results on a file system that "
+            "they share, and run again."
+        )
     if team.leads:
         journal.clear(folder, resuming=bool(earlier))
     for number in range(len(run.epochs), work.epochs):
@@ -110,6 +122,8 @@ def _train_epochs(work: Workload, step: TrainStep, run: Run, folder: Path, devic
         # Seeded anew each epoch, dropout needs no saved state to resume exactly.
         seed_everything(int(np.random.SeedSequence([run.seed, number, team.rank]).generate_state(1)[0]))
         epoch = run_epoch(work, step, number, seconds_left, say)
+        if device.nodes > 1:
+            epoch.noise = noise_of_all(team.gather(epoch.noise)[:: device.count])
         run.epochs.append(epoch)
         run.peak_memory_bytes = max(run.peak_memory_bytes or 0, team.opened.peak_memory_bytes())
         memory.refuse_peak_above(memory.resident_limit(device))
@@ -122,6 +136,15 @@ def _train_epochs(work: Workload, step: TrainStep, run: Run, folder: Path, devic
     if sum(epoch.complete for epoch in run.epochs) < work.epochs:
         run.status = "timed"
     return run
+
+
+def noise_of_all(of_nodes: list[Noise]) -> Noise:
+    """Seconds add up. Of the rest, the worst counts."""
+    found = {}
+    for name in Noise.model_fields:
+        if values := [value for noise in of_nodes if (value := getattr(noise, name)) is not None]:
+            found[name] = sum(values) if name.endswith("_seconds") else max(values)
+    return Noise(**found)
 
 
 def _progress(epoch: Epoch, work: Workload) -> str:

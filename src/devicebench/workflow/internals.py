@@ -46,9 +46,24 @@ def arguments() -> argparse.Namespace:
     while frame and frame.f_code.co_name != "args_to_api":
         frame = frame.f_back
     found = frame.f_locals.get("args") if frame else None
-    if not isinstance(found, argparse.Namespace) or not {"executor", "jobs"} <= vars(found).keys():
+    if not isinstance(found, argparse.Namespace) or not {"executor", "jobs", "apptainer_args"} <= vars(found).keys():
         raise _changed("command line in a calling function args_to_api")
     return found
+
+
+def submits_to_slurm() -> bool:
+    """Also in a dry run with the Slurm profile, but not in the jobs themselves."""
+    return bool(arguments().executor == "slurm")
+
+
+def in_container(image: str, command: str) -> str:
+    """The shell command by which Snakemake itself would run `command` in an image, --apptainer-args included."""
+    from snakemake.deployment import singularity
+
+    if not hasattr(singularity, "shellcmd"):
+        raise _changed("deployment.singularity.shellcmd")
+    singularity.Singularity().check()
+    return str(singularity.shellcmd(image, command, args=arguments().apptainer_args or "", shell_executable="bash"))
 
 
 def jobs_to_run(workflow: Any) -> list[Job]:

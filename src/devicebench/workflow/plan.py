@@ -36,6 +36,8 @@ def _findings(study: Study) -> list[Path]:
 def _described(device: DeviceSpec) -> str:
     settings, identity = device.settings, device.identity
     kind = settings.kind if settings.count == 1 else f"{settings.count} x {settings.kind} ({settings.parallel})"
+    if settings.nodes > 1:
+        kind = f"{settings.nodes} nodes of {kind}"
     threads = "1 thread" if settings.threads == 1 else f"{settings.threads} threads"
     if "cluster" in identity:
         asked = ", ".join(f"{key} {value}" for key, value in identity["cluster"].items())

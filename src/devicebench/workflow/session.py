@@ -24,8 +24,7 @@ from devicebench.study.layout import PAGES, RESULTS_RECORD, TABLES, conclusion
 from devicebench.study.model import Study
 from devicebench.study.published import FetchedWeights
 from devicebench.study.resolve import resolve
-from devicebench.workflow import container, environment, internals
-from devicebench.workflow.cluster import MACHINE
+from devicebench.workflow import cluster, container, environment, internals
 from devicebench.workflow.internals import Job
 from devicebench.workflow.plan import plan
 from devicebench.workflow.terminal import Terminal
@@ -56,7 +55,7 @@ class Session:
             os._exit(1)
         # Snakemake's own, whenever it spawns a `run` job.
         warnings.filterwarnings("ignore", "coroutine 'InputFiles", RuntimeWarning)
-        workflow.register_resource("machine", MACHINE)
+        workflow.register_resource("machine", cluster.MACHINE)
 
     def start(self) -> None:
         """Freeze the study and our code, say what is about to happen, and get ready for it."""
@@ -143,6 +142,7 @@ def _resolve(workflow: Any) -> Study:
     on_cluster = arguments.executor not in ("local", "dryrun", "touch")
     in_container = any(method.name == "APPTAINER" for method in workflow.deployment_settings.deployment_method)
     study = resolve(settings, Host.here(max(workflow.cores, arguments.jobs or 1), on_cluster, in_container))
+    cluster.refuse_what_cannot_be_placed(study, internals.submits_to_slurm())
     if in_container:
         apptainer.program()
     _forget_lost_cache_entries(study)

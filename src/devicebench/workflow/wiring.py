@@ -9,7 +9,7 @@ from typing import Any
 from devicebench.launcher.servers import client_command
 from devicebench.study.layout import RUN_OUTPUTS
 from devicebench.study.model import Cell, Study
-from devicebench.workflow import cluster, container
+from devicebench.workflow import cluster, container, internals, slurm
 from devicebench.workflow.environment import job_variables
 
 CELL = "{experiment}/{device}/{mode}/{fingerprint}"
@@ -41,6 +41,30 @@ class Wiring:
             return shlex.join([*start, *(argument.format(**wildcards) for argument in arguments)])
 
         return command
+
+    def training(self) -> Callable[..., str]:
+        """Like `script`. On several nodes, a process on the first has srun start that command on each."""
+        arguments = ("{experiment}/{device}/{mode}", "{repeat}")
+        on_each_node = self.script("train", *arguments)
+
+        def command(wildcards: Any, resources: Any) -> str:
+            study, line = self.study, on_each_node(wildcards, resources)
+            device = study.devices[wildcards.device].settings
+            if device.nodes == 1:
+                return line
+            if study.image:
+                line = internals.in_container(self.image, line)
+            srun = [*slurm.srun(device, cluster.request(study, device)["cpus_per_task"]), "bash", "-c", line]
+            import_path = job_variables(study, in_image=False, online=False)["PYTHONPATH"]
+            start = ["env", f"PYTHONPATH={import_path}", sys.executable, "-P", "-m", "devicebench.train.nodes"]
+            run = [str(study.layout.frozen(study.key)), self.cell(wildcards).name, wildcards.repeat]
+            return shlex.join([*start, *run, shlex.join(srun)])
+
+        return command
+
+    def training_image(self, wildcards: Any) -> str | None:
+        """srun cannot be called from inside the image, so on several nodes `training` enters it on each."""
+        return self.image if self.study.devices[wildcards.device].settings.nodes == 1 else None
 
     def cell(self, wildcards: Any) -> Cell:
         return self.study.cell(f"{wildcards.experiment}/{wildcards.device}/{wildcards.mode}")
@@ -126,13 +150,14 @@ class Wiring:
 
         Unless `whole`, the job needs just one of the device's GPUs or processes.
         """
+        to_slurm = self.study.on_cluster and internals.submits_to_slurm()
 
         def lookup(key: str) -> Callable[[Any], Any]:
             def value(wildcards: Any) -> Any:
                 device = self.study.devices[wildcards[wildcard]].settings if wildcard else None
                 if device and not whole:
                     device = device.single
-                return cluster.request(self.study, device).get(key)
+                return cluster.request(self.study, device, to_slurm).get(key)
 
             return value
 

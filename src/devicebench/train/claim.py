@@ -1,0 +1,15 @@
+"""Keeping a run's folder to one trainer at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from devicebench.files import locked
+from devicebench.study.layout import RUN_OUTPUTS
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[bool]:
+    """Yields whether the run is still to do. A trainer that outlived an earlier Snakemake may have finished it."""
+    with locked(folder / ".lock", str(folder)) as waited:
+        yield not (waited and all((folder / name).exists() for name in RUN_OUTPUTS))

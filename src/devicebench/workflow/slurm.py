@@ -1,0 +1,90 @@
+"""What Slurm must be told beyond what Snakemake's plugin can say."""
+
+import functools
+import re
+import subprocess
+from typing import Any
+
+from devicebench.config.settings import Device
+from devicebench.devices.kinds import KINDS
+from devicebench.errors import UserError
+
+PLUGINS_GPU_TYPE = re.compile(r"[a-zA-Z0-9_.]*")
+"""All that the plugin accepts as `gpu_model`."""
+CHOOSES_FROM_A_NODELIST = (23, 2)
+"""From this release on, a nodelist that is longer than the node count means any of its nodes."""
+
+
+def request(device: Device) -> dict[str, Any]:
+    """The resources that differ from another scheduler's."""
+    asked, found, flags = device.cluster, dict[str, Any](), []
+    if asked.exclusive:
+        flags.append("--exclusive")
+    if asked.nodelist:
+        flags += _placement(asked.nodelist, device.nodes)
+    # The plugin's own request, --gpus, counts over all nodes, which Slurm may then fill unevenly.
+    if (gpus := _gpus_per_node(device)) and (device.nodes > 1 or not PLUGINS_GPU_TYPE.fullmatch(asked.gpu_model or "")):
+        found = {"gpu": None, "gpu_model": None}
+        flags.append(f"--gpus-per-node='{gpus}'")
+    if device.nodes > 1:
+        flags.append("--ntasks-per-node=1")
+    return found | {"slurm_extra": " ".join(flags) or None}
+
+
+def srun(device: Device, cores: int) -> list[str]:
+    """What starts a command once on each node, and stops it everywhere once it fails anywhere."""
+    command = ["srun", f"--nodes={device.nodes}", f"--ntasks={device.nodes}", "--ntasks-per-node=1"]
+    command += [f"--cpus-per-task={cores}", "--kill-on-bad-exit=1", "--export=ALL", "--mpi=none"]
+    if gpus := _gpus_per_node(device):
+        command.append(f"--gpus-per-node={gpus}")
+    return command
+
+
+def _gpus_per_node(device: Device) -> str | None:
+    asked = KINDS[device.kind].request(device)
+    if "gpu" not in asked:
+        return None
+    return f"{asked['gpu_model']}:{asked['gpu']}" if asked["gpu_model"] else str(asked["gpu"])
+
+
+def refuse_unknown_nodes(device: Device) -> None:
+    if not device.cluster.nodelist or not _all_nodes():
+        return
+    if unknown := sorted(_expanded(device.cluster.nodelist) - _all_nodes()):
+        raise UserError(
+            f"device '{device.name}': nodelist names {unknown[0]}, which is no node of this cluster. "
+            "`sinfo --Node` lists them."
+        )
+
+
+def _placement(nodelist: str, nodes: int) -> list[str]:
+    """An older Slurm wants every node of a nodelist. There, the same is said by excluding all the others."""
+    release = re.search(r"(\d+)\.(\d+)", _answer("sinfo", "--version"))
+    is_old = release and (int(release[1]), int(release[2])) < CHOOSES_FROM_A_NODELIST
+    if not is_old or len(_expanded(nodelist)) <= nodes or not _all_nodes():
+        return [f"--nodelist='{nodelist}'"]
+    others = sorted(_all_nodes() - _expanded(nodelist))
+    if not others:
+        return []
+    ranges = _answer("scontrol", "show", "hostlistsorted", ",".join(others))
+    return [f"--exclude='{ranges}'"]
+
+
+def _expanded(nodelist: str) -> set[str]:
+    """Empty for the name of a file, which Slurm reads itself."""
+    if "/" in nodelist:
+        return set()
+    return set(_answer("scontrol", "show", "hostnames", nodelist).split())
+
+
+def _all_nodes() -> set[str]:
+    return set(_answer("sinfo", "--all", "--noheader", "--Node", "--format=%N").split())
+
+
+@functools.cache
+def _answer(*command: str) -> str:
+    """Empty where Slurm does not answer, as in a dry run on a laptop. In a real run, sbatch then says why."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return ""
