@@ -3,8 +3,6 @@
 import os
 import platform
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import psutil
 import pynvml
 
 from devicebench.devices import diagnosis
+from devicebench.devices.management import ask_each_card, nvml
 from devicebench.files import read_optional
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -55,12 +54,16 @@ def physical_cores() -> int:
 
 
 def free_memory_bytes() -> int:
-    limits = [psutil.virtual_memory().available]
+    """What is left on the machine and under each control group's limit, as a scheduler or a container sets it."""
+    machine = psutil.virtual_memory()
+    free = [machine.available]
     for folder in cgroup_folders("memory"):
-        for name in ("memory.max", "memory.limit_in_bytes"):
-            if (limit := read_optional(folder / name).strip()).isdigit():
-                limits.append(int(limit))
-    return min(limits)
+        limit = (read_optional(folder / "memory.max") or read_optional(folder / "memory.limit_in_bytes")).strip()
+        if limit.isdigit() and int(limit) < machine.total:
+            used = dict(line.split() for line in read_optional(folder / "memory.stat").splitlines())
+            held = ("anon", "shmem") if "anon" in used else ("total_rss", "total_shmem")  # Cached files give way.
+            free.append(int(limit) - sum(int(used.get(key, 0)) for key in held))
+    return max(0, min(free))
 
 
 def _cpu_info(*keys: str) -> str:
@@ -95,28 +98,20 @@ class Gpus:
     """Holds only if there are no models."""
 
 
-@contextmanager
-def nvml() -> Iterator[None]:
-    pynvml.nvmlInit()
-    try:
-        yield
-    finally:
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlShutdown()
-
-
 def visible_gpus() -> Gpus:
+    """Like CUDA, this leaves out the cards that cannot be opened, as under a cgroup, and numbers the rest from 0."""
     try:
         with nvml():
             driver = pynvml.nvmlSystemGetDriverVersion()
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            found = {pynvml.nvmlDeviceGetUUID(handle): pynvml.nvmlDeviceGetName(handle) for handle in handles}
+            cards, errors = ask_each_card(lambda card: (pynvml.nvmlDeviceGetUUID(card), pynvml.nvmlDeviceGetName(card)))
     except pynvml.NVMLError as error:
         return Gpus(why_none=diagnosis.of_driver(error))
+    if not cards:
+        return Gpus([], driver, diagnosis.of_closed_card(errors[0]) if errors else diagnosis.without_card())
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if mask is None or not found:
-        return Gpus(list(found.values()), driver)
-    return Gpus(_masked(found, mask), driver, diagnosis.of_mask(mask))
+    if mask is None:
+        return Gpus([model for _, model in cards], driver)
+    return Gpus(_masked(dict(cards), mask), driver, diagnosis.of_mask(mask))
 
 
 def _masked(by_uuid: dict[str, str], mask: str) -> list[str]:

@@ -1,5 +1,6 @@
 """One training step. With no techniques it is the plain eager step of `baseline`."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -23,6 +24,7 @@ from devicebench.fast.graph import Replay, replays
 from devicebench.fast.nested import copied, mapped, shapes, to_device
 from devicebench.fast.randomness import random_state_kept
 from devicebench.fast.rewrite import REWRITES
+from devicebench.fast.shelf import Shelf, fill
 from devicebench.fast.source import Batch, BatchSource, Part
 from devicebench.fast.trace import Trace
 from devicebench.fast.updates import MakeOptimizer, Updates, host_copy
@@ -70,12 +72,15 @@ class TrainStep:
         self._updates = make_updates()
         objective = Objective(self.model, loss or partial(classification_loss, label_smoothing=label_smoothing))
 
-        start = self.state()
-        with random_state_kept(self.device, self.model):
+        weights, fresh = Shelf(self.model_tensors()), mapped(host_copy, self._updates.state())
+        with random_state_kept(self.device, self.model), warnings.catch_warnings():
+            # A step must run eagerly before it is captured, and torch takes that for an oversight.
+            warnings.filterwarnings("ignore", ".*capturable=True")
             self._warm_up(objective, wrap)
         if not self._replays:
             self._updates = make_updates()  # An optimizer may keep more than its state shows.
-        self.restore(start)
+        fill(self.model_tensors(), weights)
+        self._updates.restore(fresh)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -99,6 +104,7 @@ class TrainStep:
             loss = replay(batch.tensors)
             self.mark("graph")
         elif self._traces and (trace := self._traces.get(shapes(batch.tensors))):
+            self._updates.forget_gradients()
             loss = trace(batch.tensors)
             self.mark("backward")
             self._update()
