@@ -146,7 +146,7 @@ def test_a_disturbance_on_any_node_is_recorded():
 
 
 TWO_FAILING_RANKS = """
-import os, time
+import os, signal, time
 from pathlib import Path
 from devicebench.errors import UserError
 from devicebench.stage import stage
@@ -157,7 +157,7 @@ with stage("") as (study, _):
         try:
             launch(study.devices["two"].settings)
         except MemoryError as error:
-            assert own_rank() is None
+            assert own_rank() is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler
             raise UserError(f"{{error}}, with advice")
     if os.environ["LOCAL_RANK"] == "0":
         Path("lost").touch()

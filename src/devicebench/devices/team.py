@@ -2,6 +2,7 @@
 
 import os
 import platform
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -42,7 +43,7 @@ def launch(device: Device) -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import get_args_parser, run
 
-    with _restored_environment(), tempfile.TemporaryDirectory() as folder, rendezvous.meeting(device) as flags:
+    with _process_restored(), tempfile.TemporaryDirectory() as folder, rendezvous.meeting(device) as flags:
         os.environ |= {RANK_MARK: str(os.getpid()), failures.REPORTS: folder, "OMP_NUM_THREADS": str(device.threads)}
         flags += [f"--nnodes={device.nodes}", f"--nproc-per-node={device.count}", f"--log-dir={folder}"]
         try:
@@ -58,14 +59,17 @@ def launch(device: Device) -> None:
 
 
 @contextmanager
-def _restored_environment() -> Iterator[None]:
-    """torchrun's ranks inherit this process's variables. What it starts later must not pass for a rank."""
-    before = dict(os.environ)
+def _process_restored() -> Iterator[None]:
+    """The launcher may go on afterwards. What it starts must not pass for a rank, and Ctrl-C must work as before."""
+    variables = dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     try:
         yield
     finally:
         os.environ.clear()
-        os.environ.update(before)
+        os.environ.update(variables)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def die_with_launcher() -> None:

@@ -144,7 +144,7 @@ def noise_of_all(of_nodes: list[Noise]) -> Noise:
     for name in Noise.model_fields:
         if values := [value for noise in of_nodes if (value := getattr(noise, name)) is not None]:
             found[name] = sum(values) if name.endswith("_seconds") else max(values)
-    return Noise(**found)
+    return Noise.model_validate(found)
 
 
 def _progress(epoch: Epoch, work: Workload) -> str:
