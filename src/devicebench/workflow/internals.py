@@ -66,6 +66,16 @@ def in_container(image: str, command: str) -> str:
     return str(singularity.shellcmd(image, command, args=arguments().apptainer_args or "", shell_executable="bash"))
 
 
+def generic_executor_settings(workflow: Any) -> Any:
+    """Those that the cluster-generic executor reads for each job, or None under another executor."""
+    if arguments().executor != "cluster-generic":
+        return None
+    settings = getattr(workflow, "executor_settings", None)
+    if not hasattr(settings, "submit_cmd") or not hasattr(settings, "status_cmd"):
+        raise _changed("executor_settings with submit_cmd and status_cmd")
+    return settings
+
+
 def jobs_to_run(workflow: Any) -> list[Job]:
     return [
         Job(

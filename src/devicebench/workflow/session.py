@@ -27,6 +27,7 @@ from devicebench.study.resolve import resolve
 from devicebench.workflow import cluster, container, environment, internals
 from devicebench.workflow.internals import Job
 from devicebench.workflow.plan import plan
+from devicebench.workflow.schedulers import prepare_profile
 from devicebench.workflow.terminal import Terminal
 
 QUICK_STUDY = PIPELINE / "config" / "config.yaml"
@@ -66,6 +67,8 @@ class Session:
             if self._workflow.touch:
                 _refuse_touching_what_is_missing(jobs)
                 return
+            if settings := internals.generic_executor_settings(self._workflow):
+                prepare_profile(study, settings)
             self._claim_results(jobs)
             _freeze(study, makes_report=any(job.rule == "aggregate" for job in jobs))
             if text := plan(study, jobs):
