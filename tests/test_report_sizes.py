@@ -261,3 +261,10 @@ def test_the_gate_passes_new_sizes_and_judges_serving_without_training():
     assert gate(results(tuned()), added, Limits(0.05, None)).passed
     untrained = results(serving(epochs=[]))
     assert gate(untrained, untrained, Limits(0.05, None)).passed
+
+
+def test_a_disturbed_trial_is_marked_in_the_table_and_on_the_first_screen():
+    calm, busy = swept(tuned(), [8, 64]), swept(tuned(), [8, 64])
+    busy.sweep.trials[1].seconds, busy.sweep.trials[1].noise = 1.0, Noise(core_seconds=4, other_seconds=3)
+    assert "disturbed" in finding(busy) and "disturbed" not in finding(calm)
+    assert table("batches", results(busy)).disturbed.notna().tolist() == [False, True]

@@ -4,7 +4,7 @@ import math
 from itertools import accumulate
 from statistics import median
 
-from devicebench.records import Epoch, Noise, Run, Target, Timing
+from devicebench.records import BatchTrial, DeviceResults, Epoch, Noise, Run, Target, Timing
 
 LEAST_OTHER_CORES = 0.2
 BUSY_SHARE = 0.1
@@ -89,6 +89,11 @@ def disturbances(run: Run) -> list[str]:
 def timing_disturbances(timing: Timing, run: Run) -> list[str]:
     """`run` is one of the same cell."""
     return disturbances_in(timing.noises, timing.seconds, busy_threads(run))
+
+
+def trial_disturbances(trial: BatchTrial, device: DeviceResults) -> list[str]:
+    processes = device.count if device.parallel == "ddp" else 1
+    return disturbances_in([trial.noise], trial.seconds, trial.hardware.threads * processes) if trial.hardware else []
 
 
 def disturbances_in(noises: list[Noise], seconds: float | None, threads: int) -> list[str]:

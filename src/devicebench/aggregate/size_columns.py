@@ -3,6 +3,7 @@
 from devicebench.aggregate.columns import KEYS, MEMORY_LIMIT, UNIT, Column, with_interval
 from devicebench.aggregate.comparison import Comparison
 from devicebench.aggregate.rows import ServedRow, TrialRow
+from devicebench.aggregate.runs import trial_disturbances
 
 STATUS = "`ok`, `out_of_memory`, or `failed` for any other cause."
 CAUSE = "Why it is not `ok`."
@@ -28,6 +29,11 @@ BATCHES: list[Column[TrialRow]] = [
     ),
     MEMORY_LIMIT,
     Column("hardware", lambda row: row.trial.hardware and row.trial.hardware.label, "What it ran on."),
+    Column(
+        "disturbed",
+        lambda row: " and ".join(trial_disturbances(row.trial, row.cell.device)) or None,
+        "What else went on, if it makes the trial's speed doubtful.",
+    ),
 ]
 
 INFERENCE: list[Column[ServedRow]] = [

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from devicebench.records.base import Stored
-from devicebench.records.runs import Hardware
+from devicebench.records.runs import Hardware, Noise
 
 ABOUT_AS_FAST = 0.9
 """Of the best size's speed."""
@@ -24,6 +24,9 @@ class BatchTrial(Stored):
     hardware: Hardware | None = None
     unit: str | None = None
     """These two are known where it is ok."""
+    seconds: float = 0
+    noise: Noise = Noise()
+    """For how long it was timed, and what else went on."""
 
 
 class Sweep(Stored):

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from devicebench.aggregate.cell import CellFigures
 from devicebench.aggregate.comparison import Comparison
+from devicebench.aggregate.runs import trial_disturbances
 from devicebench.records import Sweep
 from devicebench.report.blocks import Finding
-from devicebench.report.labels import plain_name
+from devicebench.report.labels import FLAG, plain_name
 from devicebench.report.verdict import by_device
 from devicebench.report.words import BLANK, series
 
@@ -59,7 +60,14 @@ def finding(comparison: Comparison) -> Finding | None:
     if len(roomiest) > MOST_DEVICES:
         roomiest = dict([max(roomiest.items(), key=lambda item: _best_speed(item[1]))])
     fast = f"The smallest that is about as fast as the best is {_where(roomiest, smallest_fast)}"
+    if any(map(disturbed_sizes, swept)):
+        fast += f" {FLAG}, but some trials were disturbed"
     return Finding(TOPIC, f"{fits}. {fast}; {other_recipe(comparison)}.")
+
+
+def disturbed_sizes(cell: CellFigures) -> list[int]:
+    trials = cell.records.sweep.trials if cell.records.sweep else []
+    return [trial.batch_size for trial in trials if trial_disturbances(trial, cell.device)]
 
 
 def smallest_fast(sweep: Sweep) -> str:

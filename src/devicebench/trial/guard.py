@@ -1,5 +1,6 @@
 """Killing a trial before the machine runs short of memory."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -45,13 +46,19 @@ def start_guard(limit: int | None, note: Callable[[str], None]) -> None:
 def _watch(watched: psutil.Process, limit: int | None) -> str | None:
     """Returns what is wrong, or None once the watched process has ended."""
     reserve, swapped = RESERVE_SHARE * hardware.free_memory_bytes(), psutil.swap_memory().used
+    machine_due = 0.0
     while os.getppid() == watched.pid:
-        room = hardware.free_memory_bytes() - reserve
-        if room < 0 or psutil.swap_memory().used > swapped + MOST_SWAPPED_BYTES:
-            return "the machine's memory was about to run out"
-        if limit:
-            room = min(room, limit - watched.memory_info().rss)
-            if room < 0:
-                return f"the process needs more than {limit // 2**20:,} MiB"
-        time.sleep(min(max(room / FILL_BYTES_PER_SECOND, SHORTEST_SLEEP), LONGEST_SLEEP))
+        if time.monotonic() >= machine_due:  # These readings cost enough to slow the trial, so they wait their turn.
+            room = hardware.free_memory_bytes() - reserve
+            if room < 0 or psutil.swap_memory().used > swapped + MOST_SWAPPED_BYTES:
+                return "the machine's memory was about to run out"
+            machine_due = time.monotonic() + _seconds_to_fill(room)
+        room = limit - watched.memory_info().rss if limit else math.inf
+        if limit and room < 0:
+            return f"the process needs more than {limit // 2**20:,} MiB"
+        time.sleep(max(0.0, min(_seconds_to_fill(room), machine_due - time.monotonic())))
     return None
+
+
+def _seconds_to_fill(room: float) -> float:
+    return min(max(room / FILL_BYTES_PER_SECOND, SHORTEST_SLEEP), LONGEST_SLEEP)

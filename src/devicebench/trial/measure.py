@@ -11,6 +11,7 @@ import numpy as np
 
 from devicebench.config.settings import Device
 from devicebench.devices import memory
+from devicebench.devices.noise import NoiseMeter
 from devicebench.devices.runtime import open_device
 from devicebench.devices.team import Team, die_with_launcher, launch, own_rank
 from devicebench.errors import brief, is_out_of_memory
@@ -23,8 +24,8 @@ from devicebench.tune.choose import choose_plan
 from devicebench.workload.setup import import_what_steps_would
 from devicebench.workload.workload import Workload
 
-HEADROOM = 0.05
-"""Of the memory, what a size must leave unused to fit. A whole run takes a little more than its first steps."""
+HEADROOM = 0.1
+"""Of the memory, what a size must leave unused to fit. In a whole run the heap fragments, and takes more."""
 TURN_SECONDS = 0.15
 TURNS = 3
 SLOW_TURN_SECONDS = 2.0
@@ -79,7 +80,9 @@ def _measure(study: Study, cell: Cell, request: Request, limit: int | None) -> t
         step = work.step(work.model(study.seed), batches, request.techniques or [])
         memory.refuse_peak_above(limit)
         team.opened.forget_peak_memory()
+        meter, started = NoiseMeter(team.family, team.opened.gpu_uuids), team.clock()
         speed = _items_per_second(step, team)
+        seconds, noise = team.clock() - started, meter.read()
         memory.refuse_peak_above(limit)
     return team, BatchTrial(
         batch_size=request.batch_size,
@@ -88,6 +91,8 @@ def _measure(study: Study, cell: Cell, request: Request, limit: int | None) -> t
         peak_memory_bytes=team.opened.peak_memory_bytes(),
         hardware=team.opened.hardware,
         unit=work.task.unit,
+        seconds=seconds,
+        noise=noise,
     )
 
 

@@ -9,7 +9,7 @@ from devicebench.records import BatchTrial, Sweep
 from devicebench.report import fit, size_figures
 from devicebench.report.blocks import Block, Bullets, Details, Table, Text
 from devicebench.report.labels import plain_name, said_once
-from devicebench.report.words import BLANK, memory, number, rate_heading
+from devicebench.report.words import BLANK, memory, number, rate_heading, series
 
 STOPPED = {
     "data": "the search ended at the size of the whole training set",
@@ -60,6 +60,8 @@ def _notes(cell: CellFigures) -> Iterator[str]:
         return
     if sweep.stopped_by:
         yield STOPPED[sweep.stopped_by]
+    if sizes := [f"{size:,}" for size in fit.disturbed_sizes(cell)]:
+        yield f"something disturbed the trial at batch {series(sizes)}, so that speed is doubtful"
     for trial in sweep.trials:
         if trial.status == "failed":
             yield f"batch {trial.batch_size:,} failed: {trial.cause}"
