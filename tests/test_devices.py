@@ -143,5 +143,4 @@ def test_a_container_is_shown_where_a_datasets_links_lead(project, tmp_path, mon
     study = project.write(tiny(dataset="photos"), datasets={"photos": "photos"}).study(host(in_container=True))
     monkeypatch.setattr(os, "environ", {})
     set_environment(study)
-    (binds,) = [value for name, value in os.environ.items() if name.endswith("_BIND")]
-    assert str(tmp_path / "store" / "owl") in binds.split(",")
+    assert str(tmp_path / "store" / "owl") in os.environ["APPTAINER_BIND"].split(",")

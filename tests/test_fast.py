@@ -155,8 +155,7 @@ class OneDevice(TorchDispatchMode):
 @pytest.mark.parametrize("resident", [True, False])
 def test_no_tensor_of_the_step_stays_on_the_host_or_goes_back(monkeypatch, resident):
     """The meta device has no values to save and restore."""
-    monkeypatch.setattr(TrainStep, "state", lambda self: {})
-    monkeypatch.setattr(TrainStep, "restore", lambda self, state: None)
+    monkeypatch.setattr("devicebench.fast.step.Shelf", list)
     options = {"mean": [0.1, 0.2, 0.3], "std": [1, 2, 3], "crop": 2, "flip": True, "resident": resident}
     batches = Batches(*learnable(20), 8, device="meta", **options)
     step = TrainStep(MODELS["cifar-cnn"]((3, 16, 16), 3), batches, torch.optim.SGD, {"lr": 0.1}, techniques=ALL[2:])

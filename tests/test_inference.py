@@ -34,7 +34,7 @@ def test_a_model_that_was_stopped_is_served_with_checked_techniques(project, mon
 
 
 def test_a_technique_that_changes_the_answers_or_is_no_faster_is_dropped(project, monkeypatch):
-    def stale(objective, example):
+    def stale(objective, example, _):
         answer = objective(example)
         return lambda request: answer
 
@@ -89,3 +89,12 @@ def test_a_recorded_pass_answers_each_request_anew(project):
 def test_answers_that_differ_or_cannot_be_compared_are_refused(ours, eager):
     with pytest.raises(StepsAside):
         refuse_unless_alike(Sample([ours]), Sample([eager]), 1e-3)
+
+
+@pytest.mark.parametrize(("given", "is_frozen"), [("batch[0]", True), ("torch.ones(5, 3)", False)])
+def test_work_that_ignores_the_request_is_not_done_in_advance(project, monkeypatch, given, is_frozen):
+    monkeypatch.setattr("devicebench.workload.workload.MOST_SMALL_PARAMETERS", 0)
+    monkeypatch.setattr(choose, "time_alone", lambda _, each: 1 / len(each.techniques))
+    source = f"{LINE}\ndef predict(model, batch):\n    return batch[1] + model({given}).sum()\n"
+    (size,) = served(project, task(project, source, epochs=0, inference=[2]))[0].sizes
+    assert ("frozen" in size.techniques, "in advance" in str(size.dropped)) == (is_frozen, not is_frozen)

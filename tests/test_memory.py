@@ -2,18 +2,20 @@
 
 import subprocess
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
+from devicebench.check.job import check_experiment
 from devicebench.devices import hardware, memory
 from devicebench.errors import UserError, error_in
-from devicebench.fast import shelf, step
+from devicebench.fast import Batches, mapped_files, shelf, step
 from devicebench.records import BatchTrial, Plan, Run, Sweep
 from devicebench.sweep.search import SECONDS, Search
-from devicebench.trial import guard
+from devicebench.trial import guard, measure
 from support import finish, tiny
-from test_tasks import LINE, task
+from test_tasks import LINE, TAGGER, task
 
 MB = 2**20
 HUNGRY = (
@@ -53,14 +55,35 @@ def test_one_rank_that_runs_out_of_memory_ends_the_trial(project):
 
 def test_training_that_runs_out_of_memory_names_micro_batches_that_fit(project):
     def trained(succeeds, **keys):
-        project.write(task(project, HUNGRY, batch_size=128, steps=2, **keys), devices=[LIMITED], modes=["baseline"])
-        study = project.ready()
+        project.write(task(project, HUNGRY, batch_size=64, steps=2, **keys), devices=[LIMITED], modes=["tuned"])
+        study = project.study()
+        check_experiment(study, study.cells[0].experiment)
+        Plan(techniques=[] if keys else ["fused_optimizer", "cuda_graph"]).write(
+            study.layout.plan(study.cells[0].folder)
+        )
         return study, finish(project.stage(study, "train", study.cells[0].name, 0), succeeds)
 
     advice = error_in(trained(False)[1])
     assert "memory_limit of 1200M" in advice
     study, _ = trained(True, micro_batches=int(advice.partition("micro_batches: ")[2].split()[0]))
     assert Run.read(study.runs(study.cells[0])[0] / "run.json").peak_memory_bytes < 1200 * MB
+
+
+def test_a_trial_meets_the_longest_row(project):
+    source = TAGGER.replace("index + 2 + index % 5", "index + (99 if index == 17 else 2)")
+    work = project.write(task(project, source, batch_size=2), modes=["baseline"]).workload()
+    seen = []
+    measure._step_on_the_largest_row(work, lambda batch, _: seen.append(batch.tensors["y"].shape))
+    assert seen == [(2, 99)]
+
+
+def test_a_large_mapped_dataset_does_not_pile_up_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped_files, "MOST_KEPT_BYTES", MB)
+    np.ones(48 * MB, np.uint8).tofile(tmp_path / "images")
+    images = np.asarray(np.memmap(tmp_path / "images", np.uint8, "r", shape=(256, 256, 256, 3)))
+    assert all(batch.tensors[1].all() for batch in Batches(images, [0] * 256, 32, resident=False).epoch(0))
+    (of_file,) = [each for each in psutil.Process().memory_maps() if each.path == str(tmp_path / "images")]
+    assert of_file.rss == 0
 
 
 def test_the_limit_is_on_resident_memory_and_stops_the_work():

@@ -145,7 +145,7 @@ def test_a_large_model_is_tried_with_one_step_at_a_time(project, monkeypatch, se
         return seconds if "pad_channels" in contender._step.techniques else 1.0
 
     alive = weakref.WeakSet()
-    monkeypatch.setattr("devicebench.tune.room.MOST_SMALL_PARAMETERS", 0)
+    monkeypatch.setattr("devicebench.workload.workload.MOST_SMALL_PARAMETERS", 0)
     monkeypatch.setattr(choose, "_suited", lambda _: ["pad_channels", "traced_passes"])
     monkeypatch.setattr(choose, "time_alone", time_alone)
     found = plan(project, epochs=10**6)

@@ -81,6 +81,8 @@ def _install_line(module: str) -> str:
 
 def is_out_of_memory(error: Exception) -> bool:
     text = str(error).lower()
+    if "unable to find an engine" in text:  # So ends cuDNN's search if, among other causes, no workspace fits.
+        return bool(sys.modules["torch"].cuda.memory_stats().get("num_ooms"))
     return isinstance(error, MemoryError) or any(words in text for words in OUT_OF_MEMORY)
 
 

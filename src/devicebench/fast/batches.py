@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import torch
 
+from devicebench.fast.mapped_files import forget_pages
 from devicebench.fast.order import Order
 from devicebench.fast.pixels import Pixels, Values, crop_and_flip, draws_for
 from devicebench.fast.source import PREFETCH, BatchSource, Loaded
@@ -63,7 +64,7 @@ class Batches(BatchSource):
         super().__init__(Order(len(pixels), batch_size, seed, rank, ranks, micro_batches, steps), device)
         self._pixels = Pixels(self.device, mean, std)
         self._crop, self._flip, self._resident = int(crop), bool(flip), resident
-        self._images, self._labels = pixels, classes
+        self._given, self._images, self._labels = images, pixels, classes
         if resident:
             self._images, self._labels = pixels.contiguous().to(self.device), classes.to(self.device)
             if self.device.type == "cpu":  # A memory map is read now, not during the first epoch.
@@ -83,6 +84,7 @@ class Batches(BatchSource):
             # In NumPy, so that this thread starts no pool of its own beside the model's.
             index = draws[rows, 0]
             tensors = [torch.from_numpy(array) for array in (draws[rows], images[index], labels[index])]
+            forget_pages(self._given)
             if not self.pins_memory:
                 return tensors, None
             with torch.cuda.device(self.device):

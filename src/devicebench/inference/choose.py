@@ -37,8 +37,7 @@ class Chooser:
         self._deadline = time.perf_counter() + seconds
         self.plan = Plan()
         with memory.limited(memory.usable_bytes(device)):
-            self._holder = make([])
-            self._eager = Sample(requests.answers(self._holder))
+            self._eager = Sample(requests.answers(make([])))
 
     def choose(self, *, mixed: bool, compiles: bool) -> Plan:
         half = self._work.team.opened.half_precision() if mixed else None
@@ -75,10 +74,17 @@ class Chooser:
         others = [name for name in self.plan.techniques if name not in technique.excludes]
         with memory.limited(memory.usable_bytes(self._device)):
             challenger = self._verified([*others, technique.name])
-        if is_timed and (ratio := time_ratio(self._requests, challenger, self._holder)) > 1 - LEAST_GAIN:
+        techniques, ratio = challenger.techniques, 0.0
+        if is_timed and self._work.has_small_model:
+            ratio = time_ratio(self._requests, challenger, self._make(self.plan.techniques))
+        elif is_timed:  # One server at a time, as two might not fit.
+            seconds = time_alone(self._requests, challenger)
+            del challenger
+            ratio = seconds / time_alone(self._requests, self._make(self.plan.techniques))
+        if ratio > 1 - LEAST_GAIN:
             raise StepsAside(f"a request took {ratio:.0%} of the time without it")
         self.plan.dropped |= dict.fromkeys(set(self.plan.techniques) - set(others), f"{technique.name} is faster")
-        self.plan.techniques, self._holder = challenger.techniques, challenger
+        self.plan.techniques = techniques
 
     def _verified(self, techniques: list[str]) -> Server:
         try:
@@ -101,11 +107,20 @@ class Chooser:
 
 def time_ratio(requests: Requests, challenger: Server, holder: Server) -> float:
     """The challenger's time over the holder's, from turns that alternate so that drift cancels."""
-    seconds = sum(requests.latencies(holder))
-    passes = max(1, round(TURN_SECONDS / seconds))
-    turns = max(LEAST_TURNS, min(MOST_TURNS, round(1 / seconds)))
+    passes, turns = _turns(requests, holder)
 
     def turn(server: Server) -> float:
         return sum(requests.latencies(server, passes))
 
     return median(turn(challenger) / turn(holder) for _ in range(turns))
+
+
+def time_alone(requests: Requests, server: Server) -> float:
+    passes, turns = _turns(requests, server)
+    return median(sum(requests.latencies(server, passes)) for _ in range(turns)) / passes
+
+
+def _turns(requests: Requests, server: Server) -> tuple[int, int]:
+    """The passes through all requests that make a turn, and the turns. It also warms the server up."""
+    seconds = sum(requests.latencies(server))
+    return max(1, round(TURN_SECONDS / seconds)), max(LEAST_TURNS, min(MOST_TURNS, round(1 / seconds)))

@@ -70,7 +70,8 @@ class Round:
             return Latencies(batch_size=batch_size, status="failed", cause=cause)
 
     def _server(self, requests: Requests, techniques: Sequence[str]) -> Server:
-        release_memory()
+        if not self.work.has_small_model or self.work.team.opened.is_accelerator:
+            release_memory()
         model = self.work.model(self._run.seed)
         load_weights(model, self._folder / WEIGHTS)
         return Server(self.work.task, model, requests.batches[0], self.work.device, techniques)

@@ -1,5 +1,6 @@
 """A model that answers requests of one batch size. With no techniques it is the plain eager pass of `baseline`."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,6 +19,7 @@ from devicebench.techniques import StepsAside
 from devicebench.workload.task import Task
 
 Forward = Callable[[Any], Any]
+PRODUCTS = re.compile(r"aten::\w*(linear|matmul|mm|einsum|conv\w*|attention|lstm|gru|_layer_fwd)")
 
 
 class Server:
@@ -38,11 +40,11 @@ class Server:
             _cast_weights(model, HALF_TYPES[half])
         example, objective = to_device(example, device), Objective(model, task.answer).eval()
         with torch.no_grad(), forward_context(techniques, device):
-            if REWRITES.keys() & self.techniques:
+            if is_rewritten := bool(REWRITES.keys() & self.techniques):
                 objective.rewrite(techniques, copied(example))
             self._forward: Forward = partial(task.answer, objective.model)
             if "frozen" in techniques:
-                self._forward = _frozen(objective, example)
+                self._forward = _frozen(objective, example, is_rewritten)
         if "compile" in techniques:
             self._forward = torch.compile(self._forward, dynamic=False)
         self._graph: Forward | None = None
@@ -87,14 +89,27 @@ class _Flat(nn.Module):
         return tuple(leaves(self.objective(self._like_example(tensors))))
 
 
-def _frozen(objective: Objective, example: Any) -> Forward:
+def _frozen(objective: Objective, example: Any, is_rewritten: bool) -> Forward:
     """Traced, with the weights as constants, so that BatchNorm folds into convolutions and Python is left out."""
     answer = objective(copied(example))
     _refuse_other_than_tensors(example, answer)
     with warnings.catch_warnings(action="ignore"):
         traced = torch.jit.trace(_Flat(objective, example).eval(), tuple(leaves(copied(example))), check_trace=False)
+        if not is_rewritten:  # A rewrite may prepare its weights by products of its own.
+            _refuse_work_done_in_advance(traced.inlined_graph)
         frozen = torch.jit.freeze(traced).forward
     return lambda request: with_leaves(answer, frozen(*leaves(request)))
+
+
+def _refuse_work_done_in_advance(graph: Any) -> None:
+    """Freezing computes once all that no request changes. Of a network over a fixed graph, a lookup would be left."""
+    _, *inputs = graph.inputs()
+    of_request = {value.unique() for value in inputs}
+    for node in graph.nodes():
+        if any(value.unique() in of_request for value in node.inputs()):
+            of_request.update(value.unique() for value in node.outputs())
+        elif PRODUCTS.fullmatch(node.kind()):
+            raise StepsAside("it would compute part of the model in advance, since that part ignores the request")
 
 
 def _recorded(forward: Forward, example: Any, device: torch.device) -> Forward:

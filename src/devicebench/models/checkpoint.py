@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import safetensors.torch
 import torch
 
-from devicebench.errors import UserError, brief
+from devicebench.errors import UserError, brief, is_out_of_memory
 
 PICKLE_STARTS = (b"PK", b"\x80")
 """Of torch.save's two formats."""
@@ -70,6 +70,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 content = torch.load(path, map_location="cpu", weights_only=True)
             return Checkpoint(path, dict(_flattened(content)), list(stand_ins))
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             refused = re.search(r"GLOBAL (\S+)", str(error))
             # PyTorch's message leaves out the module of built-in names.
             name = refused and (refused[1] if "." in refused[1] else f"builtins.{refused[1]}")

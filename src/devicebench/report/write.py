@@ -58,7 +58,7 @@ SECTIONS: dict[str, Content] = {
     "Data and model": Content(_each(understood.data_and_model), is_open=True),
     "Batch size and memory": Content(
         _each(batch_sizes.batch_sizes),
-        "A size counts as fitting only if it leaves 10% of the memory unused. 'Smallest fast' is the smallest size with "
+        "A size counts as fitting if it leaves 10% of the memory unused. 'Smallest fast' is the smallest size with "
         f"at least {ABOUT_AS_FAST:.0%} of the best speed. Each speed is from one short trial, so it has no interval.",
         is_open=True,
     ),

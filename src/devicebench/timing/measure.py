@@ -10,7 +10,6 @@ from devicebench.fast.randomness import seed_everything
 from devicebench.records import Epoch, Timing
 from devicebench.study.model import Cell, Study
 from devicebench.study.window import LEAST_STEPS, MOST_EPOCHS, SECONDS, WARM_SECONDS
-from devicebench.techniques import prefetch_workers
 from devicebench.workload.loop import run_epoch
 from devicebench.workload.setup import set_up
 from devicebench.workload.workload import Workload
@@ -60,8 +59,7 @@ def measure(work: Workload, step: TrainStep) -> tuple[float, list[Epoch]]:
     def first_step_and(more: int) -> Epoch:
         return run_epoch(Beginning(work.task, work.check, team, work.order, 1 + more), step, 0)
 
-    # A loader's workers deliver their batches together, so only a multiple of them shows the pace.
-    stride = more = max(1, _workers(work, step))
+    stride = more = max(1, work.loader_workers(step))
     opening, warm = first_step_and(0), first_step_and(more)
     while team.broadcast(1 + more < whole and warm.seconds < 1.5 * opening.seconds + WARM_SECONDS):
         more *= 2
@@ -76,11 +74,6 @@ def measure(work: Workload, step: TrainStep) -> tuple[float, list[Epoch]]:
     while len(parts) < MOST_EPOCHS and team.broadcast((len(parts) + 1) * parts[0].seconds < SECONDS):
         parts.append(run_epoch(work, step, 0))
     return median(part.seconds / part.share for part in parts), parts
-
-
-def _workers(work: Workload, step: TrainStep) -> int:
-    workers = work.experiment.workers
-    return prefetch_workers(workers, work.team.opened.hardware.threads) if "prefetch" in step.techniques else workers
 
 
 def whole_epoch_seconds(opening: Epoch, part: Epoch) -> float:

@@ -9,7 +9,6 @@ from statistics import median
 
 import numpy as np
 
-from devicebench.config.settings import Device
 from devicebench.devices import memory
 from devicebench.devices.noise import NoiseMeter
 from devicebench.devices.runtime import open_device
@@ -22,6 +21,7 @@ from devicebench.trial.guard import start_guard
 from devicebench.trial.runner import PLAN, VERDICT, Request
 from devicebench.tune.choose import choose_plan
 from devicebench.workload.setup import import_what_steps_would
+from devicebench.workload.task import spread_over
 from devicebench.workload.workload import Workload
 
 HEADROOM = 0.1
@@ -36,7 +36,7 @@ def try_batch(study: Study, cell: Cell, request_file: str) -> None:
     request, folder = Request.read(Path(request_file)), Path(request_file).parent
     device = study.devices[cell.device].settings
     if request.only_tunes:
-        return _tune(study, cell, device, folder / PLAN)
+        return _tune(study, cell, request, folder / PLAN)
     if own_rank() is not None:
         die_with_launcher()
     elif device.parallel == "ddp":
@@ -60,13 +60,19 @@ def try_batch(study: Study, cell: Cell, request_file: str) -> None:
     team.leave()
 
 
-def _tune(study: Study, cell: Cell, device: Device, output: Path) -> None:
+def _tune(study: Study, cell: Cell, request: Request, output: Path) -> None:
+    device = study.devices[cell.device].settings
     start_guard(None, print)
-    work = Workload.of(study, cell.experiment, Team(open_device(device.single)))
+    work = _with_recipe(Workload.of(study, cell.experiment, Team(open_device(device.single))), epochs=1)
+    with work.task.running("training"):
+        work = replace(work, order=replace(work.order, batch_size=request.batch_size))
+        choose_plan(work, device, mixed=cell.mode == "mixed").write(output)
+
+
+def _with_recipe(work: Workload, **changes: int) -> Workload:
     task = copy.copy(work.task)
-    task.experiment = task.experiment.model_copy(update={"epochs": 1})
-    with task.running("training"):
-        choose_plan(replace(work, task=task), device, mixed=cell.mode == "mixed").write(output)
+    task.experiment = task.experiment.model_copy(update=changes)
+    return replace(work, task=task)
 
 
 def _measure(study: Study, cell: Cell, request: Request, limit: int | None) -> tuple[Team, BatchTrial]:
@@ -81,14 +87,20 @@ def _measure(study: Study, cell: Cell, request: Request, limit: int | None) -> t
         memory.refuse_peak_above(limit)
         team.opened.forget_peak_memory()
         meter, started = NoiseMeter(team.family, team.opened.gpu_uuids), team.clock()
-        speed = _items_per_second(step, team)
+        speed = _items_per_second(work, step)
         seconds, noise = team.clock() - started, meter.read()
-        memory.refuse_peak_above(limit)
+        if not work.check.fixed_shapes:
+            _step_on_the_largest_row(work, step)
+        peak = team.opened.peak_memory_bytes()
+    if team.leads:  # It scores whole batches, which with several ranks are larger than any that it trains on.
+        predictor = work.predictor(step.model, step.techniques)
+        predictor.outputs(spread_over(work.task.info.test_count, predictor.batch_size))
+    memory.refuse_peak_above(limit)
     return team, BatchTrial(
         batch_size=request.batch_size,
         status="ok",
         items_per_second=speed,
-        peak_memory_bytes=team.opened.peak_memory_bytes(),
+        peak_memory_bytes=peak,
         hardware=team.opened.hardware,
         unit=work.task.unit,
         seconds=seconds,
@@ -98,6 +110,7 @@ def _measure(study: Study, cell: Cell, request: Request, limit: int | None) -> t
 
 def _resized(work: Workload, request: Request) -> Workload:
     """With full batches only. A batch that is larger than the training set repeats its rows."""
+    work = _with_recipe(work, batch_size=request.batch_size, micro_batches=request.micro_batches)
     task, count, size = work.task, work.order.count, request.batch_size
     if size > count:
         task, count = task.trained_on(np.arange(size) % count), size
@@ -106,7 +119,19 @@ def _resized(work: Workload, request: Request) -> Workload:
     return replace(work, task=task, order=order)
 
 
-def _items_per_second(step: TrainStep, team: Team) -> float:
+def _step_on_the_largest_row(work: Workload, step: TrainStep) -> None:
+    """A batch is padded to its longest row, and the first few batches need not hold a long one."""
+    size = work.order.batch_size
+    rows = spread_over(work.order.count, size)
+    rows[0] = work.team.broadcast(work.task.largest_row())
+    order = replace(work.order, count=size, steps=None)
+    (batch,) = work.task.trained_on(rows).batches(order, work.device, techniques=[]).examples()
+    step(batch, 0.0)
+
+
+def _items_per_second(work: Workload, step: TrainStep) -> float:
+    team, workers = work.team, work.loader_workers(step)
+
     def full_batches() -> Iterator[Batch]:
         while True:
             yield from step.batches.steps(0, step.batches.order.steps or 1)
@@ -118,8 +143,8 @@ def _items_per_second(step: TrainStep, team: Team) -> float:
             items += batch.items
         return items, team.clock() - started
 
-    batches, steps = full_batches(), 1
-    turn(steps)  # It starts the loader, and makes the optimizer's state.
+    batches, steps = full_batches(), max(1, workers)
+    turn(1 + 2 * workers)  # It makes the optimizer's state, and uses up what the loader has made ahead.
     turns = [turn(steps)]
     while team.broadcast(turns[0][1] < TURN_SECONDS):
         steps *= 2

@@ -12,6 +12,7 @@ from devicebench.errors import UserError, error_in
 from devicebench.launcher import RunScript, script_runner
 from devicebench.records import BatchTrial, ModelCheck, Plan, Stored
 from devicebench.study.model import Cell, Study
+from devicebench.techniques import TECHNIQUES, Need
 
 VERDICT, PLAN = "verdict.json", "plan.json"
 """What a trial's process leaves beside its request."""
@@ -36,7 +37,10 @@ class Trials:
 
     def take(self, batch_size: int, micro_batches: int, timeout: float = math.inf) -> BatchTrial:
         """Raises TimeoutExpired once it has killed a trial that takes longer."""
-        request = Request(batch_size=batch_size, micro_batches=micro_batches, techniques=self.techniques)
+        techniques = self.techniques
+        if techniques and micro_batches > 1:
+            techniques = [name for name in techniques if Need.WHOLE_BATCHES not in TECHNIQUES[name].needs]
+        request = Request(batch_size=batch_size, micro_batches=micro_batches, techniques=techniques)
         with self._run(request, timeout) as (folder, code, cause):
             if (folder / VERDICT).exists():
                 return BatchTrial.read(folder / VERDICT)
@@ -47,13 +51,16 @@ class Trials:
     def tune(self) -> None:
         """For a cell that takes no training steps, and so has no techniques for them."""
         recipe = self.study.experiments[self.cell.experiment].settings
-        request = Request(
-            batch_size=recipe.batch_size, micro_batches=recipe.micro_batches, techniques=None, only_tunes=True
-        )
-        with self._run(request, math.inf) as (folder, code, cause):
-            if code:
+        size, self.techniques = recipe.batch_size, []
+        while size >= recipe.micro_batches:
+            request = Request(batch_size=size, micro_batches=recipe.micro_batches, techniques=None, only_tunes=True)
+            with self._run(request, math.inf) as (folder, code, cause):
+                if not code:
+                    self.techniques = Plan.read(folder / PLAN).techniques
+                    return
+            if code != -signal.SIGKILL:
                 raise UserError(f"tuning for the sweep failed: {cause}")
-            self.techniques = Plan.read(folder / PLAN).techniques
+            size //= 2  # It was killed for want of memory.
 
     @contextmanager
     def _run(self, request: Request, timeout: float) -> Iterator[tuple[Path, int, str]]:

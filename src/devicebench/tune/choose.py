@@ -15,7 +15,7 @@ from devicebench.fast.source import BatchSource
 from devicebench.records import Plan
 from devicebench.study.model import Cell, Study
 from devicebench.techniques import TECHNIQUES, Change, Chosen, Need, StepsAside, Technique, that_change, why_dropped
-from devicebench.tune.room import has_room_for_two, is_bounded, is_small, make_room
+from devicebench.tune.room import has_room_for_two, is_bounded, make_room
 from devicebench.tune.trials import Contender, least_trial_seconds, time_alone, time_ratio
 from devicebench.tune.verify import Verifier
 from devicebench.workload.setup import import_what_steps_would
@@ -137,7 +137,7 @@ class Tuner:
         for need in technique.needs:
             if not is_met[need]():
                 raise StepsAside(need.value)
-        if technique.only_for_small_models and self.pinned is None and not is_small(self.work):
+        if technique.only_for_small_models and self.pinned is None and not self.work.has_small_model:
             raise StepsAside("in a model of this size it would cost memory and save little")
         if technique.name == "resident":
             self._refuse_unless_resident_pays()

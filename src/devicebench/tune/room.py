@@ -3,21 +3,14 @@
 from devicebench.devices.runtime import release_memory
 from devicebench.workload.workload import Workload
 
-MOST_SMALL_PARAMETERS = 4_000_000
-"""With its gradients and Adam's state, a second such model takes 64 MB."""
-
 
 def is_bounded(work: Workload) -> bool:
     """Memory may run out well before the machine's does, so each technique must be seen to fit."""
     return work.team.opened.is_accelerator or bool(work.team.opened.limit_bytes)
 
 
-def is_small(work: Workload) -> bool:
-    return work.check.parameters <= MOST_SMALL_PARAMETERS
-
-
 def has_room_for_two(work: Workload) -> bool:
-    return not is_bounded(work) and is_small(work)
+    return not is_bounded(work) and work.has_small_model
 
 
 def make_room(work: Workload) -> None:

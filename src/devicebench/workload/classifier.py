@@ -15,6 +15,7 @@ from devicebench.data.prepared import Prepared, Split
 from devicebench.errors import UserError, brief, is_out_of_memory
 from devicebench.fast import Batches
 from devicebench.fast.forward import class_scores, classification_loss
+from devicebench.fast.mapped_files import forget_pages, read_if_kept
 from devicebench.fast.order import Order
 from devicebench.fast.pixels import Pixels
 from devicebench.fast.source import BatchSource
@@ -41,6 +42,7 @@ class Classifier(Task):
         return build_model(self.experiment, self.info, seed)
 
     def batches(self, order: Order, device: torch.device, techniques: Sequence[str] | None) -> BatchSource:
+        read_if_kept(self.train.images)
         if techniques is None:
             return PictureBatches(self.train, self.experiment, order, device)
         options = order.options | self._normalize.model_dump() | self.experiment.augment.model_dump()
@@ -54,13 +56,16 @@ class Classifier(Task):
     def trained_on(self, rows: np.ndarray) -> Self:
         task = copy.copy(self)
         task.train = Split(self.train.images[rows], self.train.labels[rows])
+        forget_pages(self.train.images)
         return task
 
     def loss(self, model: nn.Module, batch: Any) -> torch.Tensor:
         return classification_loss(model, batch, self.experiment.label_smoothing)
 
     def held_out(self, rows: np.ndarray) -> tuple[Any, float]:
-        return (torch.from_numpy(self.test.images[rows]), torch.from_numpy(self.test.labels[rows])), len(rows)
+        images, labels = self.test.images[rows], self.test.labels[rows]
+        forget_pages(self.test.images)
+        return (torch.from_numpy(images), torch.from_numpy(labels)), len(rows)
 
     def decode(self, held_out: Any, device: torch.device, layout: torch.memory_format) -> Any:
         """The labels stay on the host, as inference has none to move."""

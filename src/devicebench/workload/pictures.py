@@ -11,6 +11,7 @@ from torchvision.transforms import functional
 from devicebench.config.experiment import Experiment
 from devicebench.data.prepared import Split
 from devicebench.fast.datasets import Loader
+from devicebench.fast.mapped_files import forget_pages
 from devicebench.fast.order import Order
 from devicebench.fast.pixels import draws_for
 from devicebench.fast.source import BatchSource, Loaded
@@ -39,7 +40,9 @@ class Pictures:
         return self.transform(image), int(self.labels[index])
 
     def __getitem__(self, draws: list[list[int]]) -> Loaded:
-        return default_collate([self.picture(*draw) for draw in draws]), None
+        pictures = [self.picture(*draw) for draw in draws]
+        forget_pages(self.images)
+        return default_collate(pictures), None
 
 
 class PictureBatches(BatchSource):

@@ -88,6 +88,10 @@ class Task(ABC):
         """None where there are no classes."""
         return None
 
+    def largest_row(self) -> int:
+        """Of the training set, as far as a short search finds it."""
+        return 0
+
     def signature(self) -> list[float]:
         """Numbers by which data can be recognised that no fingerprint vouches for."""
         return []

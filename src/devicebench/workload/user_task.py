@@ -1,6 +1,7 @@
 """The task that a user's file defines."""
 
 import copy
+import time
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -31,6 +32,7 @@ HELD_OUT_SEED = 0
 WITNESS_VALUES = 1024
 """Of each output of each batch. A language model's logits would fill the disk."""
 SIGNATURE_ROWS = 8
+SEARCHED_ROWS, SEARCH_SECONDS = 20_000, 2.0
 
 
 class UserTask(Task):
@@ -120,6 +122,16 @@ class UserTask(Task):
         parts = [output.flatten() for output in outputs or [self.loss(model, batch)]]
         values = torch.cat([part[spread_over(len(part), WITNESS_VALUES)].float() for part in parts])
         return values.masked_fill(values.isneginf(), 0)  # As where logits are masked.
+
+    def largest_row(self) -> int:
+        sizes: dict[int, int] = {}
+        until, count = time.perf_counter() + SEARCH_SECONDS, len(self.train.dataset)
+        for row in np.random.default_rng(0).choice(count, min(count, SEARCHED_ROWS), replace=False).tolist():
+            batch, _ = self.train[HELD_OUT_SEED, [row]]
+            sizes[row] = sum(leaf.numel() if torch.is_tensor(leaf) else len(str(leaf)) for leaf in leaves(batch))
+            if time.perf_counter() > until:
+                break
+        return max(sizes, key=sizes.__getitem__)
 
     def signature(self) -> list[float]:
         return [

@@ -20,11 +20,14 @@ from devicebench.fast.source import BatchSource
 from devicebench.records import ModelCheck
 from devicebench.study.model import Study
 from devicebench.study.recipe import job_settings
-from devicebench.techniques import Change, that_change
+from devicebench.techniques import Change, prefetch_workers, that_change
 from devicebench.workload.classifier import Classifier
 from devicebench.workload.predict import Predictor
 from devicebench.workload.task import Task
 from devicebench.workload.user_task import UserTask
+
+MOST_SMALL_PARAMETERS = 4_000_000
+"""With its gradients and Adam's state, a second such model takes 64 MB."""
 
 
 def open_task(study: Study, name: str) -> Task:
@@ -80,6 +83,10 @@ class Workload:
         return self.team.opened.device
 
     @property
+    def has_small_model(self) -> bool:
+        return self.check.parameters <= MOST_SMALL_PARAMETERS
+
+    @property
     def steps(self) -> int:
         return self.experiment.steps or (self.experiment.epochs or 0) * self.order.epoch_steps
 
@@ -123,6 +130,13 @@ class Workload:
             loss=self.task.loss,
             grad_clip=self.experiment.grad_clip,
             wrap=wrap if self.team.parallel else None,
+        )
+
+    def loader_workers(self, step: TrainStep) -> int:
+        """They deliver their batches together, so only a multiple of them shows the pace."""
+        workers = self.experiment.workers
+        return (
+            prefetch_workers(workers, self.team.opened.hardware.threads) if "prefetch" in step.techniques else workers
         )
 
     def predictor(self, model: nn.Module, techniques: Sequence[str] = (), *, half: bool = False) -> Predictor:
