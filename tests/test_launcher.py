@@ -140,6 +140,7 @@ def test_a_server_declines_and_its_jobs_start_afresh(start, tmp_path, source, re
         assert start("import sys; print('library' in sys.modules)", way).communicate()[0] == "False\n"
 
 
+@pytest.mark.slow
 def test_forked_torch_has_a_fresh_processs_threads_memory_and_chance(start):
     source = """
 import json, sys

@@ -47,6 +47,7 @@ def test_a_sweep_goes_on_after_a_size_that_fails_or_does_not_fit(project):
     assert (large.peak_memory_bytes - small.peak_memory_bytes) / MB == pytest.approx(17 * 16, abs=40)
 
 
+@pytest.mark.slow
 def test_one_rank_that_runs_out_of_memory_ends_the_trial(project):
     source = HUNGRY.replace("rows > 16", "rows > 16 and torch.distributed.get_rank() == 1")
     study = project.write(task(project, source, sweep=[256]), devices=[LIMITED | {"count": 2}], modes=["baseline"])

@@ -33,6 +33,7 @@ COLUMNS = "experiment device mode status repeats epoch_seconds images_per_second
 COLUMNS += "test_accuracy reference speedup speedup_low speedup_high note"
 
 
+@pytest.mark.slow
 def test_the_worked_example_of_the_manual(project):
     manual = (ROOT / "docs" / "own-models-and-data.md").read_text()
     model, study = (re.search(f"```{language}\n(.*?)```", manual, re.DOTALL)[1] for language in ("python", "yaml"))
@@ -97,6 +98,7 @@ def test_failed_cells_do_not_stop_the_others_and_only_they_are_retried(project):
     assert "Evaluating fine from cpu, baseline, on cpu" not in retried
 
 
+@pytest.mark.slow
 def test_interruptions_cost_nothing_but_time_and_an_edit_reaches_no_job(project):
     (project.folder / "net.py").write_text(TUTORIAL_MODEL)
     experiment = tiny(model="net.py:Net", epochs=120, plan=["resident", "fused_optimizer"])
@@ -123,6 +125,7 @@ def test_interruptions_cost_nothing_but_time_and_an_edit_reaches_no_job(project)
     assert len(project.records()[0].resumed_after) == 2
 
 
+@pytest.mark.slow
 def test_kills_at_seeded_moments_of_other_stages_change_nothing(project):
     experiment = tiny(plan=["resident", "fused_optimizer"])
     whole = project.write(experiment, modes=["tuned"], results="whole").run()
@@ -138,6 +141,7 @@ def test_kills_at_seeded_moments_of_other_stages_change_nothing(project):
     assert list(project.table().status) == ["ok"]
 
 
+@pytest.mark.slow
 def test_a_job_that_ended_unseen_by_snakemake_is_kept_and_the_study_goes_on(project):
     study = project.write(modes=["tuned"]).ready()
     plan = study.layout.plan(study.cells[0].folder)

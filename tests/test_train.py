@@ -153,6 +153,7 @@ def test_two_ranks_end_with_the_single_processs_weights(project, mode):
     assert two.epochs[0].train_loss == pytest.approx(one.epochs[0].train_loss, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_and_the_rerun_resumes_exactly(project):
     (project.folder / "net.py").write_text(TUTORIAL_MODEL)
     study = project.write(tiny(model="net.py:Net", epochs=20), devices=[DDP], modes=["tuned"]).ready()

@@ -1,5 +1,6 @@
 """Making a cell ready for its first step, and timing that."""
 
+import gc
 import importlib
 import time
 from typing import NamedTuple
@@ -26,6 +27,8 @@ class Ready(NamedTuple):
 def import_what_steps_would() -> None:
     """Imports are no part of set-up or tuning, and every optimizer imports the compiler when it is first used."""
     importlib.import_module("torch._dynamo")
+    if not gc.get_freeze_count():  # Or freeing a step would scan all that was imported.
+        gc.freeze()
 
 
 def set_up(study: Study, cell: Cell, seed: int) -> Ready:
