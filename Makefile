@@ -44,7 +44,7 @@ format: install-dev
 	"$(BIN)/ruff" format .
 	PATH="$(abspath $(BIN)):$$PATH" snakefmt Snakefile workflow/rules
 	"$(BIN)/python" -m devicebench.config.schema > workflow/schemas/study.schema.json
-	"$(BIN)/python" -m devicebench.aggregate.manual docs/report.md
+	"$(BIN)/python" -m devicebench.manual docs/*.md
 
 bench: install
 	"$(BIN)/python" benchmarks/speed.py "$(DATA)" $(ARGS)

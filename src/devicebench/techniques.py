@@ -159,7 +159,7 @@ _ROWS = [
     ),
     Technique(
         "compile",
-        "torch.compile",
+        "torch.compile generates fused kernels for the model",
         Chosen.IF_FASTER,
         only_if_pinned_on=("cpu",),  # There it compiles for minutes, and gains little or loses.
         needs=(Need.ONE_DEVICE, Need.FIXED_SHAPES),
@@ -175,7 +175,7 @@ SERVING_TECHNIQUES = [
     TECHNIQUES["cudnn_autotune"],
     Technique("inference_mode", "torch.inference_mode in place of no_grad", Chosen.ALWAYS),
     TECHNIQUES["bf16"],
-    TECHNIQUES["fp16"],
+    replace(TECHNIQUES["fp16"], text="autocast to float16"),
     replace(TECHNIQUES["cuda_graph"], text="the forward pass is captured once and replayed", chosen=Chosen.ALWAYS),
     Technique(
         "frozen",

@@ -29,7 +29,7 @@ SweepSizes = Annotated[Literal["auto"] | list[int], BeforeValidator(_sweep)]
 
 class Serving(Section):
     batch_sizes: BatchSizes = [1, 32]
-    """Rows in a request. Each size is measured on its own."""
+    """The rows in a request. Each size is measured on its own."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:

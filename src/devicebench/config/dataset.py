@@ -38,26 +38,33 @@ class Dataset(Section):
     path: str | None = None
     """A local copy. Its format is recognised from what is there."""
     labels: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)] = []
-    """A table with a row for each image, or one table for each split. `folders` insists on the class folders."""
+    """A table of each image's class, or a list with one for each split. It is looked for in the working directory and
+    then inside `path`. `folders` insists that the folders are the classes. By default it is guessed."""
     file_column: str | None = None
-    """The column that names the images: its heading, or its number from 1."""
+    """The table's column of images, by heading or by number from 1. By default it is guessed."""
     label_column: str | None = None
-    """The column that holds the classes: its heading, or its number from 1."""
+    """The table's column of classes, in the same way."""
     pattern: Annotated[str, AfterValidator(_pattern)] | None = None
-    """A regular expression whose group is the class in a file's name or, if it holds a slash, in its path."""
+    """A regular expression whose one group is the class in a file's name or, if it holds a slash, in its path.
+    Names made of a word and a number need none."""
     mirrors: Annotated[list[WebAddress], BeforeValidator(listed)] = []
-    """Folders on the web to try before the public mirrors."""
+    """Web folders to try before the public mirrors. They hold the files under their original names."""
     public_mirrors: bool = True
+    """With `false`, only your own mirrors are contacted."""
     timeout: Seconds = 30.0
-    """How long a mirror may stay silent, and over which its speed is judged."""
+    """The seconds for which a mirror may stay silent, and over which its speed is judged."""
     size: tuple[PositiveCount, PositiveCount] | None = None
-    """One side, or height and width."""
+    """One side, or `[height, width]`. By default it follows from the images."""
     channels: Annotated[Literal[1, 3], BeforeValidator(lambda value: int(choice("1", "3")(value)))] | None = None
+    """1 or 3. By default 1 if all images are grey."""
     test_fraction: Annotated[float, Field(gt=0, lt=1), BeforeValidator(spellings.share)] = 0.2
     """The share of each class to hold out when the data has no test split."""
     split_seed: Count = 0
+    """Chooses the images that are held out."""
     skip_unreadable: bool = False
+    """Leaves unreadable images out and counts them. Otherwise they are an error."""
     max_unpacked_gb: PositiveAmount = 100.0
+    """The most that an unpacked archive, or the prepared data, may take."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:

@@ -32,14 +32,16 @@ RESERVED_ARGS = ("model", "batch", "items", "train")
 
 class Normalize(Section):
     mean: Annotated[list[float], Field(min_length=1), BeforeValidator(words)] = [0.0]
+    """What to subtract from the pixels, once they are scaled to [0, 1]: one value, or one for each channel."""
     std: Annotated[list[PositiveAmount], Field(min_length=1), BeforeValidator(words)] = [1.0]
+    """What to divide them by after that: one value, or one for each channel."""
 
 
 class Augment(Section):
     crop: Count = 0
-    """Pad by this many black pixels, then crop back to size at a random place."""
+    """Pads by this many black pixels, and crops back to size at a random place."""
     flip: bool = False
-    """Mirror half of the images, left to right."""
+    """Mirrors half of the images, left to right."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -65,38 +67,45 @@ class Recipe(Section):
     """All that decides what is learned, but for the data and the seed."""
 
     model: str | None = None
-    """A built-in model, torchvision:NAME, timm:NAME or file.py:Name."""
+    """An image classifier: a built-in model, `torchvision:NAME`, `timm:NAME` or `file.py:Name`."""
     model_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """The arguments of the model's constructor. `yes`, `no`, `on` and `off` are true and false, even in quotes."""
     pretrained: bool = False
-    """Start a model of torchvision or timm from its published weights."""
+    """Starts a model of torchvision or timm from its published weights."""
     freeze: Annotated[Literal["backbone"], BeforeValidator(choice("backbone"))] | None = None
-    """Train the last layer alone."""
+    """`backbone` trains a classifier's last layer alone. It needs `pretrained` or `weights`."""
     task: str | None = None
-    """A file of plain PyTorch, in place of model and dataset."""
+    """A file of plain PyTorch, in place of `model` and `dataset`."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
-    """For the task's functions."""
+    """The arguments of the task's functions. `yes`, `no`, `on` and `off` are true and false, unless in quotes."""
     files: Annotated[list[str], BeforeValidator(listed)] = []
     """The files and folders that the task reads."""
     weights: str | None = None
     """A checkpoint to start from."""
     weights_key: str | None = None
-    """Which of the checkpoint's sets of weights, as in state_dict_ema."""
+    """Chooses among the checkpoint's sets of weights, as in `state_dict_ema`."""
     epochs: Count | None = None
-    """By default 10, unless steps is set."""
+    """The passes over the training set; 0 only evaluates. By default 10, unless `steps` is set."""
     steps: PositiveCount | None = None
+    """The length of a run in steps, in place of `epochs`."""
     evaluate_every: PositiveCount | None = None
-    """Steps that count as an epoch. By default a tenth of steps."""
+    """With `steps`, how many of them count as an epoch. By default a tenth."""
     batch_size: PositiveCount = 128
-    """Always the global batch."""
+    """The global batch, which is the rows of one step on all GPUs or processes together."""
     micro_batches: PositiveCount = 1
-    """Parts that each batch is split into, to save memory."""
+    """The parts that each GPU's or process's share of a batch is split into, to save memory."""
     grad_clip: PositiveAmount | None = None
     """The largest norm of all gradients together."""
     optimizer: Optimizer = Optimizer()
+    """A name, or a name with arguments, as in `{name: sgd, lr: 0.1, momentum: 0.9}`. By default `adam`."""
     schedule: Schedule = Schedule()
+    """How the learning rate changes, as in `{name: cosine, warmup: 100}`. By default `constant`."""
     label_smoothing: Fraction = 0.0
+    """The smoothing in a classifier's cross-entropy."""
     normalize: Normalize | None = None
+    """Normalises a classifier's images, as in `{mean: 0.5, std: 0.5}`."""
     augment: Augment = Augment()
+    """Changes a classifier's training images at random, as in `{crop: 4, flip: true}`."""
 
     @field_validator("model_args", "args", mode="before")
     @classmethod
@@ -174,27 +183,29 @@ class Experiment(Recipe):
     INHERITED = frozenset({"epochs", "evaluate_every", "devices", "modes"})
 
     name: Name = "unnamed"
-    """By default the task's name, or the model's and the dataset's."""
+    """Names its folder and its rows. By default the task's name, or the model's and the dataset's."""
     dataset: str | None = None
+    """The classifier's images: a built-in dataset, or an entry of `datasets`."""
     target: Annotated[Target, BeforeValidator(_target)] | None = None
-    """Any metric with <= or >=, as in loss <= 2.0."""
+    """Any metric with `<=` or `>=`, as in `loss <= 2.0`. The report says how soon it was reached."""
     target_accuracy: Annotated[float, Field(gt=0, le=1), BeforeValidator(spellings.share)] | None = None
+    """`98%` here is short for `target: accuracy >= 98%`."""
     devices: Annotated[list[str], Field(min_length=1), BeforeValidator(words)] | None = None
-    """A subset of the study's devices."""
+    """Names some of the study's devices. By default all of them."""
     modes: Modes | None = None
-    """Replaces the study's modes."""
+    """Takes the place of the study's modes."""
     workers: Count = 0
-    """Worker processes of the baseline's DataLoader."""
+    """The worker processes of the `DataLoader` in `baseline`."""
     checkpoints: Annotated[Literal["last", "all"], BeforeValidator(choice("last", "all"))] = "last"
-    """Which epochs' weights to keep."""
+    """`last` keeps the final weights, and `all` those of every epoch."""
     plan: Annotated[list[Technique], BeforeValidator(words), AfterValidator(sorted)] | None = None
-    """Techniques to use in place of those that trials would choose."""
+    """Pins the techniques of `tuned` and `mixed`. By default they are chosen for each cell."""
     tune_budget: Annotated[float, Field(ge=0), BeforeValidator(spellings.duration)] = 120.0
-    """The longest that a cell's trials may take."""
+    """The most time that a cell may spend on timing techniques, in seconds or as in `2m`."""
     sweep: SweepSizes | None = None
-    """Measure training's speed and memory at these batch sizes or, with auto, search for the largest and the best."""
+    """Measures training's speed and memory at these batch sizes. `auto` searches for the largest and the best."""
     inference: Serving | None = None
-    """Measure the latency, throughput and cost of serving the model."""
+    """Measures the latency, throughput and cost of serving, as in `{batch_sizes: [1, 32]}`."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:

@@ -46,6 +46,7 @@ class Named(Section):
     """A choice by name, with PyTorch's arguments for it. Those left out keep PyTorch's defaults."""
 
     name: str
+    """What is chosen."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -65,29 +66,53 @@ class Optimizer(Named):
     name: Annotated[str, Field(json_schema_extra={"enum": [*OPTIMIZERS]}), BeforeValidator(choice(*OPTIMIZERS))] = (
         "adam"
     )
+    """Any optimizer of `torch.optim` but LBFGS."""
     lr: PositiveAmount = 1e-3
+    """The learning rate. By default PyTorch's for this optimizer."""
     weight_decay: Amount | None = None
+    """How strongly the weights are pulled towards zero."""
     momentum: Fraction | None = None
+    """The share of the last update that carries over."""
     nesterov: bool | None = None
+    """Uses Nesterov's momentum."""
     betas: tuple[Fraction, Fraction] | None = None
+    """The decay rates of the two running averages."""
     eps: PositiveAmount | None = None
+    """Keeps a denominator above zero."""
     amsgrad: bool | None = None
+    """Uses the AMSGrad variant of Adam."""
     adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None
+    """How Muon scales the learning rate by a matrix's shape."""
     alpha: Amount | None = None
+    """RMSprop's smoothing constant, or the power in ASGD's decay of the rate."""
     beta2_decay: Annotated[float, Field(le=0)] | None = None
+    """The exponent from which Adafactor derives its averaging rate."""
     centered: bool | None = None
+    """Has RMSprop divide by the gradient's estimated standard deviation."""
     d: Annotated[float, Field(ge=1)] | None = None
+    """Adafactor's threshold for clipping an update."""
     dampening: Amount | None = None
+    """Reduces each gradient's share in SGD's momentum."""
     decoupled_weight_decay: bool | None = None
+    """Applies weight decay as AdamW does."""
     etas: tuple[Fraction, PositiveAmount] | None = None
+    """The factors by which Rprop shrinks and grows a step."""
     initial_accumulator_value: Amount | None = None
+    """Where Adagrad's sum of squared gradients starts."""
     lambd: Amount | None = None
+    """ASGD's decay term."""
     lr_decay: Amount | None = None
+    """How fast Adagrad's learning rate falls."""
     momentum_decay: Amount | None = None
+    """Sets how NAdam's momentum changes over the steps."""
     ns_steps: PositiveCount | None = None
+    """Muon's Newton-Schulz iterations."""
     rho: Fraction | None = None
+    """The decay rate of Adadelta's running averages."""
     step_sizes: tuple[PositiveAmount, PositiveAmount] | None = None
+    """Rprop's smallest and largest step."""
     t0: Amount | None = None
+    """The step at which ASGD starts to average."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -109,15 +134,21 @@ class Schedule(Named):
     name: Annotated[Literal["constant", "cosine", "one-cycle", "step"], BeforeValidator(choice(*SCHEDULE_KEYS))] = (
         "constant"
     )
+    """`constant`, `cosine`, `one-cycle` or `step`."""
     warmup: Count | None = None
-    """Steps in which the rate rises from zero, before the curve starts."""
+    """The steps in which the rate first rises evenly to `lr`. `one-cycle` does not take it."""
     eta_min: Amount | None = None
+    """The final rate of `cosine`. By default 0."""
     pct_start: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The share of the run in which `one-cycle` rises to its peak, `lr`. By default 0.3."""
     div_factor: PositiveAmount | None = None
+    """`one-cycle` starts at `lr` divided by this. By default 25."""
     final_div_factor: PositiveAmount | None = None
+    """`one-cycle` ends at its first rate divided by this. By default 10,000."""
     step_size: PositiveCount | None = None
-    """Epochs between decays. By default a third of the run."""
+    """The epochs between the decays of `step`. By default a third of the run."""
     gamma: PositiveAmount | None = None
+    """The factor of each decay of `step`. By default 0.1."""
 
     @model_validator(mode="after")
     def _fits(self) -> Self:

@@ -30,38 +30,52 @@ class Cluster(Section):
     """What to ask a scheduler for. Ignored on one machine."""
 
     partition: SchedulerWord | None = None
-    """The partition or queue."""
+    """The partition or queue (Slurm's `-p`)."""
     account: SchedulerWord | None = None
+    """The account to charge (`-A`)."""
     gpu_model: SchedulerWord | None = None
+    """The scheduler's name for the GPU, such as `a100`, `a100-80gb` or `1g.10gb+me`. By default any will do."""
     nodelist: Annotated[SchedulerWord, BeforeValidator(spellings.joined)] | None = None
+    """The nodes to run on (`--nodelist`). A list that is longer than `nodes` means any of them."""
     constraint: SchedulerWord | None = None
+    """Features that a node must have (`-C`). Only Slurm takes it."""
     exclusive: bool | None = None
+    """With `true`, no other job shares the node (`--exclusive`)."""
     cores: PositiveCount | None = None
-    """Cores to request on each node. By default the threads of all the device's processes there."""
+    """The cores on each node (`--cpus-per-task`). By default the `threads` of all the device's processes there."""
     memory: Memory | None = None
-    """Memory to request on each node. By default 4G for each process there."""
+    """The memory on each node (`--mem`). By default `4G` for each process there."""
     runtime: Annotated[str, BeforeValidator(lambda text: f"{spellings.time_with_unit(text):.0f}s")] | None = None
+    """The longest that a job may take, with a unit (`-t`). By default `4h`."""
 
 
 class Device(Section):
     INHERITED = frozenset({"time_limit"})
 
     name: Name = "cpu"
+    """Letters, digits and `_.+-`, since it names a folder. By default it is made from the other keys."""
     kind: Annotated[Literal["cpu", "cuda"], BeforeValidator(choice("cpu", "cuda"))] = "cpu"
+    """`cpu` or `cuda`. By default it is read from the name."""
     index: Count | None = None
-    """The first GPU to use, among those that the job can see."""
+    """The first GPU to use, among those visible, in the order of `nvidia-smi`. By default 0."""
     count: PositiveCount = 1
-    """GPUs, or CPU processes, on each node."""
+    """The GPUs, or CPU processes, on each node."""
     nodes: PositiveCount = 1
-    """Nodes of a Slurm cluster that train together."""
+    """The nodes of a Slurm cluster that train together."""
     parallel: Annotated[Literal["ddp", "dp"], BeforeValidator(choice("ddp", "dp"))] | None = None
+    """`ddp` for a process per GPU, or `dp` for `nn.DataParallel`, which runs only image classifiers in `baseline`. By
+    default `ddp` if `count` or `nodes` is above 1."""
     threads: PositiveCount | None = None
-    """CPU threads per process."""
+    """The CPU threads of each process. By default the usable cores are shared out, with at most 4 for a GPU's process.
+    On a cluster it is 4, or the process's share of `cluster.cores`."""
     memory_limit: Memory | None = None
-    """Treat each GPU or CPU process as if it had no more, as in 16G."""
+    """Treats each GPU or CPU process as if it had no more memory than this, as in `16G`."""
     time_limit: Seconds | None = None
+    """Takes the place of the study's limit on this device."""
     price_per_hour: Amount | None = None
+    """The price of the whole device, with all its GPUs and nodes."""
     cluster: Cluster = Cluster()
+    """What this device's jobs ask of a scheduler. Each key takes the place of the study's."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -135,43 +149,58 @@ class Container(Section):
     """The image of container mode."""
 
     image: str | None = None
-    """A ready image, by path or URI, in place of building one."""
+    """A ready image, by path or URI, in place of building one. It needs a `python` with torch, torchvision and
+    `containers/requirements.txt`. A URI is pulled once, so use a tag that does not move."""
     packages: Annotated[list[Annotated[str, AfterValidator(_package)]], BeforeValidator(listed)] = []
-    """What pip adds to the image, as in [timm, transformers==5.17.0]."""
+    """What pip adds to the image, as in `[timm, transformers==5.17.0]`."""
     torch: Annotated[str, Field(pattern=r"^2\.(9|1[0-4])\.\d+$")] = "2.14.1"
+    """The release of torch in the image, from 2.9 to 2.14."""
     torch_build: Annotated[str, Field(pattern=r"^(default|cpu|cu\d+)$")] = "default"
-    """default, cpu, or a CUDA build such as cu126."""
+    """`default` is for CUDA 13. Older cards and drivers need another build, such as `cu126`, and `cpu` has no CUDA."""
     bootstrap: Annotated[Literal["docker", "debootstrap"], BeforeValidator(choice("docker", "debootstrap"))] = "docker"
+    """Where Debian comes from. `docker` pulls it from a registry, and `debootstrap` needs that program on the host."""
     mirror: WebAddress | None = None
-    """Debian's mirror for debootstrap. By default the host's."""
+    """The Debian mirror for `debootstrap`. By default the host's."""
 
 
 class Settings(Section):
     INHERITED = frozenset({"devices", "cpu_time_limit", "timing_budget"})
 
     results: Annotated[str, Field(min_length=1)] = "results"
+    """The folder for this study's results. Give each study its own."""
     cache: Annotated[str, Field(min_length=1)] | None = None
-    """By default DEVICEBENCH_CACHE, or ~/.cache/devicebench."""
+    """The folder for datasets, images and compiler output. By default `DEVICEBENCH_CACHE`, or
+    `~/.cache/devicebench`."""
     devices: Annotated[list[Device], Field(min_length=1)] | None = None
-    """A list, or auto."""
+    """What to train on. By default `auto`: the CPU, one GPU of each model, and all GPUs together if there are several.
+    With no GPU, `auto` is the CPU on all cores and on one thread."""
     modes: Modes = ["baseline", "tuned"]
+    """How each device is driven: `baseline`, `tuned` or `mixed`."""
     repeats: PositiveCount = 3
+    """The runs of each cell, each in its own process and with its own seed."""
     margin_of_error: Annotated[float, BeforeValidator(spellings.percentage)] = 0.1
-    """The cells are timed some more until each speed-up is known this well, or timing_budget is spent."""
+    """After the repeats, the cells get short timings until each speed-up is known this well, as in `5%`."""
     timing_budget: Annotated[float, Field(ge=0), BeforeValidator(spellings.duration)] | None = None
-    """For the whole study. By default 30s, and on a cluster 0, which means no further timings."""
+    """The most that the whole study spends on short timings; 0 turns them off. By default `30s`, but on a cluster it is
+    0 and must stay so."""
     currency: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=20)] = "USD"
     """A label for prices and costs. Nothing is converted."""
     seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(spellings.number)] = 0
+    """Repeat k uses this seed plus k."""
     time_limit: Seconds | None = None
+    """Stops each run after this much steady training. It then has a speed and a projected total, but no scores."""
     cpu_time_limit: Seconds | None = None
-    """In place of time_limit, for CPU devices."""
+    """The same for CPU devices alone, so that GPUs train to the end. By default `time_limit`."""
     probe: bool = True
-    """Measure each device's first call and ceiling."""
+    """Measures each device's first call and its ceiling, the most FLOP per second that it reaches."""
     datasets: dict[Name, Dataset] = Field(default_factory=dict)
+    """Your own image datasets, and options for the built-in ones, by name."""
     experiments: Experiments
+    """What to train. With `[]`, only the probe runs."""
     cluster: Cluster = Cluster()
+    """What every job asks of a scheduler."""
     container: Container = Container()
+    """The image that `--use-singularity` runs jobs in."""
 
     @field_validator("devices", mode="before")
     @classmethod
