@@ -4,10 +4,10 @@
 # The CPU and each kind of GPU. With no GPU: the CPU on all cores, and on one thread.
 devices: auto
 
-# baseline is the loop that people write. tuned is the same training, done well.
+# baseline is the loop that people write. tuned has the same batches and recipe, and is driven well.
 modes: [baseline, tuned]
 
-# Each repeat is a process of its own, with its own seed. Intervals come from repeats.
+# Each repeat is a process of its own, with its own seed. Intervals come from these and from short timings.
 repeats: 3
 
 # `sample` is 7,000 images of Fashion-MNIST. It ships with devicebench, so nothing is downloaded.

@@ -13,12 +13,13 @@ devices: auto
 #     count: 2
 #     parallel: ddp
 #     price_per_hour: 4.0
+#     memory_limit: 16G
 #     cluster: {partition: gpu, gpu_model: a100, memory: 32G, runtime: 2h}
 
 # baseline is the loop that people write, tuned is the same training done well, and mixed adds 16-bit arithmetic.
 modes: [baseline, tuned]
 
-# Intervals come from repeats; with one there is none.
+# Each repeat is a run of its own, with its own seed. More of them give narrower intervals.
 repeats: 3
 
 # Built in: sample, mnist, fashion-mnist, cifar10, cifar100. Your own can be image folders, an archive or an .npz.
@@ -36,5 +37,7 @@ experiments:
     # normalize: {mean: 0.5, std: 0.5}
     # augment: {crop: 4, flip: true}
     # weights: old/run.pth
+    # sweep: auto # the largest batch that fits, and the smallest that is fast
+    # inference: {batch_sizes: [1, 32]} # latency, throughput and cost of serving
   # Any other kind of training is a file of plain PyTorch that defines data, model and loss:
   # - {task: lm.py, args: {path: plays.txt}, steps: 2000, batch_size: 12, target: loss <= 2.0}
