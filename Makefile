@@ -26,10 +26,10 @@ lock:
 # Side by side, OpenMP's threads must sleep while they wait, or they spin on each other's cores.
 test: install-dev
 	"$(BIN)/pytest" -m alone
-	OMP_WAIT_POLICY=PASSIVE "$(BIN)/pytest" -m "not system and not alone" -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	OMP_WAIT_POLICY=PASSIVE "$(BIN)/pytest" -m "not (system or slow or alone)" -n 3 --dist loadfile --no-loadscope-reorder
 
 test-system: install-dev
-	"$(BIN)/pytest" -m system
+	OMP_WAIT_POLICY=PASSIVE "$(BIN)/pytest" -m "system or slow" -n 2 --dist loadgroup --durations 10
 
 lint: install-dev
 	"$(BIN)/ruff" check .

@@ -35,7 +35,9 @@ def project(tmp_path, monkeypatch):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "system" in item.keywords or "slow" in item.keywords:  # One worker builds the image and uses it, while another runs the rest.
+        if (
+            "system" in item.keywords or "slow" in item.keywords
+        ):  # One worker builds the image and uses it, while another runs the rest.
             item.add_marker(pytest.mark.xdist_group("image" if "image" in item.fixturenames else "host"))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

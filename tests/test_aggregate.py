@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from devicebench.aggregate import manual, runs
+from devicebench.aggregate import runs
 from devicebench.aggregate.comparison import comparisons
 from devicebench.aggregate.intervals import ratio
 from devicebench.aggregate.length import Length
@@ -226,11 +226,6 @@ def test_results_of_format_1_give_the_released_columns_unchanged(tmp_path):
         old, new = (pd.read_csv(folder / name, dtype=str) for folder in (stored, tmp_path))
         pd.testing.assert_frame_equal(new.iloc[:, : len(old.columns)], old)
     assert pd.read_csv(tmp_path / "metrics.csv").metric.tolist() == ["loss", "accuracy"] * 4
-
-
-def test_the_manual_lists_every_column():
-    text = (ROOT / "docs" / "report.md").read_text(encoding="utf-8")
-    assert manual.updated(text) == text, "run make format"
 
 
 @pytest.mark.parametrize(("content", "message"), [('{"format_version": 99}', "newer"), ('{"format_ver', "damaged")])

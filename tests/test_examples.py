@@ -63,7 +63,7 @@ def text(folder):
         (gpt, "tokens", {"perplexity"}),
         (table, "rows", {"mae", "mse", "rmse"}),
         (unet, "images", {"dice"}),
-        (text, "texts", {"accuracy"}),
+        pytest.param(text, "texts", {"accuracy"}, marks=pytest.mark.slow),
     ],
 )
 def test_an_example_learns_in_both_modes(project, make, unit, metrics):

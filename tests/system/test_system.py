@@ -88,7 +88,9 @@ def test_the_quick_study_from_a_wheel_in_the_cuda_image(image, tmp_path):
 def test_the_quick_study_from_a_git_url(tmp_path):
     needs("git")
     program, folder = install(tmp_path, f"git+{ROOT.as_uri()}"), tmp_path / "empty"
-    assert_quick_report(folder, run(program, "run", "--cores", 4, "--config", "repeats=1", "devices=cpu", cwd=folder))
+    assert_quick_report(
+        folder, run(program, "run", "--cores", 4, "--config", "repeats=1", "devices=cpu", "timing_budget=0", cwd=folder)
+    )
 
 
 def test_files_elsewhere_are_bound_and_the_hosts_packages_are_not(image, project, tmp_path):
