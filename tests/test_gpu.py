@@ -128,7 +128,7 @@ def test_a_gpu_that_runs_out_of_memory_is_told_what_would_fit(project):
 
 
 def test_a_sweep_past_the_whole_card_is_a_result(project):
-    project.write(task(project, HUNGRY.replace("2**22", "2**36"), sweep=[8, 32]), devices=["cuda"], modes=["tuned"])
+    project.write(task(project, HUNGRY.replace("2**24", "2**36"), sweep=[8, 32]), devices=["cuda"], modes=["tuned"])
     assert [trial.status for trial in swept(project, project.ready()).trials] == ["ok", "out_of_memory"]
 
 

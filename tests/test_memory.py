@@ -24,12 +24,12 @@ HUNGRY = (
         """def loss(model, batch):
     rows = len(batch[0])
     assert rows != 5, "five is unlucky"
-    held = [torch.ones(2**22, device=batch[0].device) for _ in range(rows if rows > 16 else 0)]""",
+    held = [torch.ones(2**24, device=batch[0].device) for _ in range(rows // 4 if rows > 16 else 0)]""",
     )
     .replace("randn(40", "randn(310")
     .replace("[30, 10]", "[300, 10]")
 )
-"""Above 16 rows, each takes 16 MB."""
+"""Above 16 rows, each takes 16 MB, in blocks too large for the heap to keep."""
 LIMITED = {"name": "cpu", "memory_limit": "1200M", "threads": 1}
 
 
@@ -39,12 +39,12 @@ def swept(project, study, cell=0):
 
 
 def test_a_sweep_goes_on_after_a_size_that_fails_or_does_not_fit(project):
-    experiment = task(project, HUNGRY, sweep=[4096, 5, 8, 17], epochs=0)
+    experiment = task(project, HUNGRY, sweep=[4096, 5, 8, 20], epochs=0)
     study = project.write(experiment, devices=[LIMITED], modes=["tuned"]).ready()
     failed, small, large, huge = swept(project, study).trials
     assert [each.status for each in (failed, small, large, huge)] == ["failed", "ok", "ok", "out_of_memory"]
     assert "five is unlucky" in failed.cause and huge.items_per_second is None
-    assert (large.peak_memory_bytes - small.peak_memory_bytes) / MB == pytest.approx(17 * 16, abs=40)
+    assert (large.peak_memory_bytes - small.peak_memory_bytes) / MB == pytest.approx(20 * 16, abs=40)
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ def sweep(study: Study, cell: Cell, script: Path) -> None:
             return trial
 
         if cell.is_tuned and not recipe.trains:
+            print("Choosing techniques first, as the cell does not train", flush=True)
             trials.tune()
         if isinstance(recipe.sweep, list):
             found = Sweep(trials=[take(size) for size in recipe.sweep])

@@ -123,7 +123,7 @@ class Verifier:
                 changes = zip(_jittered(before, parameters, jitter), after, pieces(step.model_tensors()), strict=True)
                 squares = np.array([_squares(*starts, true, ours) for starts, true, ours in changes])
                 for group in (squares[:parameters], squares[parameters:]):
-                    error, size = np.sqrt(group.sum(axis=0))
+                    error, size = np.sqrt(group.sum(axis=0)).tolist()
                     updates.append(error / max(size, 1e-12))
         return Errors(float(np.max(losses)), float(np.max(updates)))  # NaN is the worst of all.
 
