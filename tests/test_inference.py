@@ -1,6 +1,9 @@
+import psutil
 import pytest
 import torch
 
+from devicebench.devices.runtime import release_memory
+from devicebench.fast.forward import Objective
 from devicebench.inference import choose, job, server
 from devicebench.inference.verify import Sample, refuse_unless_alike
 from devicebench.records import Inference
@@ -98,3 +101,18 @@ def test_work_that_ignores_the_request_is_not_done_in_advance(project, monkeypat
     source = f"{LINE}\ndef predict(model, batch):\n    return batch[1] + model({given}).sum()\n"
     (size,) = served(project, task(project, source, epochs=0, inference=[2]))[0].sizes
     assert ("frozen" in size.techniques, "in advance" in str(size.dropped)) == (is_frozen, not is_frozen)
+
+
+def test_a_frozen_model_takes_its_weights_with_it_and_leaves_the_users_tensors():
+    offset = torch.ones(4096)
+
+    def resident_after_freezing():
+        objective = Objective(torch.nn.Linear(4096, 4096), lambda model, batch: model(batch) + offset)
+        with torch.no_grad():
+            server._frozen(objective.eval(), torch.ones(4096), is_rewritten=False)(torch.zeros(4096))
+        del objective
+        release_memory()
+        return psutil.Process().memory_info().rss
+
+    first = resident_after_freezing()
+    assert resident_after_freezing() - first < 2**25 and offset.sum() == 4096

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -98,7 +99,21 @@ def _frozen(objective: Objective, example: Any, is_rewritten: bool) -> Forward:
         if not is_rewritten:  # A rewrite may prepare its weights by products of its own.
             _refuse_work_done_in_advance(traced.inlined_graph)
         frozen = torch.jit.freeze(traced).forward
-    return lambda request: with_leaves(answer, frozen(*leaves(request)))
+
+    def forward(request: Any) -> Any:
+        return with_leaves(answer, frozen(*leaves(request)))
+
+    _free_constants_with(forward, frozen.graph)
+    return forward
+
+
+def _free_constants_with(owner: object, graph: Any) -> None:
+    """TorchScript keeps every graph for the rest of the process, and a frozen one holds all the weights."""
+    for node in graph.findAllNodes("prim::Constant"):
+        if node.hasAttribute("value") and node.kindOf("value") == "t" and node.t("value").layout == torch.strided:
+            alias = node.t("value").detach()  # The tensor itself may be one of the user's.
+            node.t_("value", alias)
+            weakref.finalize(owner, alias.set_)
 
 
 def _refuse_work_done_in_advance(graph: Any) -> None:
