@@ -77,7 +77,8 @@ def assert_quick_report(folder, output):
 def test_the_quick_study_from_a_wheel_in_the_cuda_image(image, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT, cwd=tmp_path)
     program, folder = install(tmp_path, *tmp_path.glob("*.whl")), tmp_path / "empty"
-    output = run(program, "run", "--cores", 4, "--use-singularity", "--config", f"container={CONTAINER}", cwd=folder)
+    settings = [f"container={CONTAINER}", "devices=cpu"]
+    output = run(program, "run", "--cores", 4, "--use-singularity", "--config", *settings, cwd=folder)
     assert set(assert_quick_report(folder, output).repeats) == {3}
     records = [Run.read(path) for path in folder.glob("results/runs/**/run.json")]
     assert {(each.image, "+cu" in each.versions["torch"]) for each in records} == {
@@ -88,9 +89,8 @@ def test_the_quick_study_from_a_wheel_in_the_cuda_image(image, tmp_path):
 def test_the_quick_study_from_a_git_url(tmp_path):
     needs("git")
     program, folder = install(tmp_path, f"git+{ROOT.as_uri()}"), tmp_path / "empty"
-    assert_quick_report(
-        folder, run(program, "run", "--cores", 4, "--config", "repeats=1", "devices=cpu", "timing_budget=0", cwd=folder)
-    )
+    output = run(program, "run", "--cores", 4, "--config", "repeats=1", "timing_budget=0", cwd=folder)
+    assert assert_quick_report(folder, output).device.nunique() == 2
 
 
 def test_files_elsewhere_are_bound_and_the_hosts_packages_are_not(image, project, tmp_path):
