@@ -12,6 +12,7 @@ from devicebench.measure.step_errors import Differs
 from devicebench.measure.tuning_trials import time_ratio
 from devicebench.measure.verifier import Verifier
 from devicebench.records import Plan
+from small_tasks import LINE
 from support import TUTORIAL_MODEL, tiny
 
 GRAPH = ["resident", "fused_optimizer", "cuda_graph"]
@@ -69,6 +70,16 @@ def test_the_budget_follows_the_projected_run_and_not_the_time_limit(project, mo
     monkeypatch.setattr(training_tuner, "time_ratio", lambda *_: 0.8)
     study = project.write(tiny(epochs=10**6, tune_budget=60), modes=["tuned"], time_limit=1e-6).ready()
     assert "pad_channels" in Plan.read(study.layout.plan(study.cells[0].folder)).techniques
+
+
+@pytest.mark.parametrize(("loading_seconds", "kept"), [(1e-9, False), (1.0, True)])
+def test_a_cpu_gets_loader_workers_only_where_loading_matters(project, monkeypatch, loading_seconds, kept):
+    monkeypatch.setattr(training_tuner, "time_ratio", lambda *_: 1.0)
+    monkeypatch.setattr(training_tuner, "loading_seconds", lambda source: loading_seconds)
+    (project.folder / "task.py").write_text(LINE)
+    monkeypatch.setattr("devicebench.measure.training_tuner.RESIDENT_SHARE", 0)
+    study = project.write({"task": "task.py", "epochs": 10**6, "tune_budget": 60}, modes=["tuned"]).ready()
+    assert ("prefetch" in Plan.read(study.layout.plan(study.cells[0].folder)).techniques) == kept
 
 
 def test_a_pinned_plan_is_used_as_far_as_it_applies(project):

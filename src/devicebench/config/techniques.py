@@ -106,7 +106,7 @@ _ROWS = [
         changes=(Effect.BATCHES,),
     ),
     Technique("fused_optimizer", "one kernel updates all parameters", Chosen.ALWAYS),
-    # The precision and the graph come before layouts, since they decide which layout wins.
+    # The precision, the graph and small_conv come before layouts, since they decide which layout wins.
     Technique("bf16", "autocast to bfloat16", Chosen.IN_MIXED, changes=(Effect.PRECISION,)),
     Technique("fp16", "autocast to float16, with loss scaling", Chosen.IN_MIXED, changes=(Effect.PRECISION,)),
     Technique(
@@ -116,6 +116,15 @@ _ROWS = [
         kinds=("cuda",),
         needs=(Need.ONE_DEVICE, Need.FIXED_SHAPES, Need.WHOLE_BATCHES, Need.NO_VALUES_KEPT_IN_PYTHON),
         changes=(Effect.DROPOUT_MASKS,),
+    ),
+    Technique(
+        "small_conv",
+        "convolutions on images smaller than their kernel run as one product, without their padding",
+        Chosen.IF_FASTER,
+        kinds=("cpu",),
+        needs=(Need.CONVOLUTIONS,),
+        changes=(Effect.FORWARD,),
+        remark="its GFLOP/s count arithmetic on padding, which it leaves out",
     ),
     Technique(
         "channels_last",
@@ -153,6 +162,14 @@ _ROWS = [
         Chosen.IF_FASTER,
         needs=(Need.CONVOLUTIONS,),
         changes=(Effect.FORWARD,),
+    ),
+    Technique(
+        "linear_as_conv",
+        "large linear layers run as 1 x 1 convolutions, whose library is the faster one on AMD's CPUs",
+        Chosen.IF_FASTER,
+        kinds=("cpu",),
+        changes=(Effect.FORWARD,),
+        excludes=("bf16", "fp16"),  # In 16 bits both go to that library.
     ),
     Technique(
         "compile",

@@ -1,7 +1,7 @@
 """Faster forms of PyTorch's own layers, which compute the same values from the very same parameters.
 
-The model's own `forward` methods and hooks all keep running. Only `nn.Sequential`'s loop and a convolution's
-arithmetic are replaced, and only while a `Rewrites` is entered.
+The model's own `forward` methods and hooks all keep running. Only `nn.Sequential`'s loop and the arithmetic of
+convolutions and linear layers are replaced, and only while a `Rewrites` is entered.
 """
 
 from collections.abc import Callable, Collection
@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from devicebench.config.techniques import NotApplicable
 from devicebench.fast.fourier import FourierConvolutions
+from devicebench.fast.products import convolution_as_product, linear_as_convolution, suits_a_convolution, taps_of
 
-REWRITES = ("pool_first", "fourier_conv", "pad_channels")
+REWRITES = ("small_conv", "pool_first", "fourier_conv", "pad_channels", "linear_as_conv")
 VECTOR_WIDTH = 8
 """The multiple to which `pad_channels` rounds up a count of channels."""
 PER_CHANNEL = (nn.ReLU, nn.MaxPool2d, nn.AvgPool2d, nn.Tanh, nn.Sigmoid)
@@ -39,14 +40,18 @@ class Rewrites:
         self._names = {name for name in REWRITES if name in techniques}
         self._used: set[str] = set()
         self._fourier = FourierConvolutions()
+        self._taps: dict[tuple[nn.Conv2d, int, int], torch.Tensor | None] = {}
         self._replacements: list[tuple[nn.Module, str, Callable[..., Any]]] = []
         modules: list[Any] = list(model.modules())
         rewrites_sequences = "pool_first" in self._names or "pad_channels" in self._names
+        rewrites_convolutions = "small_conv" in self._names or "fourier_conv" in self._names
         for module in modules:
             if rewrites_sequences and keeps_method(module, nn.Sequential, "forward"):
                 self._replacements.append((module, "forward", partial(self._run_sequence, module)))
-            if "fourier_conv" in self._names and keeps_method(module, nn.Conv2d, "_conv_forward"):
-                self._replacements.append((module, "_conv_forward", partial(self._fourier.convolve, module)))
+            if rewrites_convolutions and keeps_method(module, nn.Conv2d, "_conv_forward"):
+                self._replacements.append((module, "_conv_forward", partial(self._convolve, module)))
+            if "linear_as_conv" in self._names and keeps_method(module, nn.Linear, "forward"):
+                self._replacements.append((module, "forward", partial(self._run_linear, module)))
 
     def __enter__(self) -> None:
         for module, name, replacement in self._replacements:
@@ -63,6 +68,28 @@ class Rewrites:
             unused.discard("fourier_conv")
         if unused:
             raise NotApplicable(f"the model has no layers that {min(unused)} applies to")
+
+    def _convolve(self, conv: nn.Conv2d, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        """Return what `Conv2d._conv_forward` does."""
+        if "small_conv" in self._names and x.ndim == 4 and weight.shape[2:] == conv.kernel_size:
+            key = conv, x.shape[2], x.shape[3]
+            if key not in self._taps:
+                self._taps[key] = taps_of(*key)
+            taps = self._taps[key]
+            if taps is not None:
+                self._used.add("small_conv")
+                return convolution_as_product(x, weight, bias, taps)
+        if "fourier_conv" in self._names:
+            return self._fourier.convolve(conv, x, weight, bias)
+        return nn.Conv2d._conv_forward(conv, x, weight, bias)
+
+    def _run_linear(self, layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
+        """Return what `Linear.forward` does. The weight is read once, since a parametrization computes it anew."""
+        weight = layer.weight
+        if not suits_a_convolution(input, weight):
+            return functional.linear(input, weight, layer.bias)
+        self._used.add("linear_as_conv")
+        return linear_as_convolution(input, weight, layer.bias)
 
     def _run_sequence(self, sequence: nn.Sequential, input: Any) -> Any:
         """Run a Sequential's layers in their rewritten order and form.

@@ -17,7 +17,7 @@ from devicebench.measure import compiling
 from devicebench.measure.loader_workers import refuse_unless_workers_are_safe
 from devicebench.measure.room import has_room_for_two, is_bounded, make_room
 from devicebench.measure.tuner import Tuner
-from devicebench.measure.tuning_trials import Contender, least_trial_seconds, time_alone, time_ratio
+from devicebench.measure.tuning_trials import Contender, least_trial_seconds, loading_seconds, time_alone, time_ratio
 from devicebench.measure.verifier import Verifier
 from devicebench.tasks.workload import Workload
 
@@ -25,6 +25,7 @@ TRIAL_SHARE = 0.1
 """The largest share of one whole run's time that trials may take."""
 RESIDENT_SHARE = 1 / 3
 """The largest share of the free memory that the training set may take. The rest is for activations."""
+LEAST_LOADING_SHARE = 0.05
 
 
 class TrainingTuner(Tuner[list[str]]):
@@ -96,6 +97,8 @@ class TrainingTuner(Tuner[list[str]]):
             self._refuse_unless_compiling_may_pay()
             self._add_by_trial(technique)
         elif self._has_time_for_a_trial():
+            if technique.name == "prefetch" and not self.work.runtime.is_accelerator:
+                self._refuse_unless_loading_matters()
             self._add_by_trial(technique)
         elif technique.chosen is Chosen.UNLESS_SLOWER:
             self._add_without_trial(technique)
@@ -136,6 +139,12 @@ class TrainingTuner(Tuner[list[str]]):
         self._score_beside(challenger)
         self.plan.techniques = techniques
         self._hold(challenger)
+
+    def _refuse_unless_loading_matters(self) -> None:
+        """On a CPU, workers take the step's own cores. A trial is too short to show it, as they load between turns."""
+        share = loading_seconds(self._source(self.plan.techniques)) / self._estimated_step_seconds()
+        if share < LEAST_LOADING_SHARE:
+            raise NotApplicable(f"loading takes only {share:.1%} of a step")
 
     def _refuse_unless_compiling_may_pay(self) -> None:
         """Weigh compiling by itself, since it costs far more than other trials and can save far more."""

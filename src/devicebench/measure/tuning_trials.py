@@ -1,9 +1,11 @@
 """The trials in which tuning times training steps against each other. A turn is some steps that are timed together."""
 
+import time
 from functools import partial
 from statistics import median
 
 from devicebench.fast import TrainStep
+from devicebench.fast.source import BatchSource
 from devicebench.fast.stopwatch import clock
 from devicebench.measure.step_timer import endless_batches, time_steps
 from devicebench.measure.tuner import time_alternately
@@ -11,6 +13,7 @@ from devicebench.measure.tuner import time_alternately
 LEAST_TURNS, MOST_TURNS = 3, 7
 TURN_SECONDS = 0.04
 MOST_STEPS_PER_TURN = 50
+LOADED_BATCHES = 4
 
 
 class Contender:
@@ -52,6 +55,16 @@ def _steps_and_turns(contender: Contender, seconds: float) -> tuple[int, int]:
     steps = max(1, min(MOST_STEPS_PER_TURN, steps))
     turns = int(seconds / (2 * steps * contender.step_seconds))
     return steps, max(LEAST_TURNS, min(MOST_TURNS, turns))
+
+
+def loading_seconds(source: BatchSource) -> float:
+    """Return the mean time that a batch takes to load, once the loader has started."""
+    batches = source.steps(0, 1 + LOADED_BATCHES)
+    next(batches)
+    started = time.perf_counter()
+    for _ in batches:
+        pass
+    return (time.perf_counter() - started) / LOADED_BATCHES
 
 
 def least_trial_seconds(step_seconds: float) -> float:
