@@ -18,6 +18,7 @@ from importlib import metadata
 from pathlib import Path
 
 import numpy as np
+from other_clone import tuned_contender
 from tabulate import tabulate
 
 from devicebench.config.experiment import MODES
@@ -34,11 +35,11 @@ RECIPES = {each["model"]: each | {"name": each["model"]} for each in [*TUTORIALS
 RECIPES["resnet18"] = RECIPES["resnet9"] | {"name": "resnet18", "model": "torchvision:resnet18"}
 for example in ("gpt", "table"):
     RECIPES[example] = read_yaml(PIPELINE / "examples" / f"{example}.yaml")["experiments"][0] | {"name": example}
-WAYS = [
+PEERS = [
     *("plain", "plain + workers", "plain + compile", "plain + reduce-overhead", "plain + autocast"),
     *("expert", "expert + reduce-overhead", "expert + autocast", "expert + autocast + reduce-overhead"),
-    *MODES,
 ]
+WAYS = [*PEERS, *MODES]
 SAMPLE_TEXT = PIPELINE / "docs" / "columns.md"
 
 
@@ -80,18 +81,20 @@ def with_paths(recipe: dict, folder: str) -> dict:
     return recipe | {"task": str(PIPELINE / recipe["task"]), "args": recipe["args"] | {"path": str(path)}}
 
 
-def contender(study, recipe: dict, entry: tuple[str, str]) -> subprocess.Popen:
-    command = [sys.executable, Path(__file__).with_name("contender.py"), study.layout.frozen(study.key)]
-    return subprocess.Popen(
-        [*command, json.dumps(recipe), *entry], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
-    )
+def contender(study, recipe: dict, entry: tuple[str, str]) -> list:
+    script = Path(__file__).with_name("contender.py")
+    return [sys.executable, script, study.layout.frozen(study.key), json.dumps(recipe), *entry]
 
 
-def race(study, recipe: dict, entries: list[tuple[str, str]], options: argparse.Namespace) -> dict:
+def start(command: list) -> subprocess.Popen:
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+
+
+def race(commands: dict, entries: list[tuple[str, str]], options: argparse.Namespace) -> dict:
     """By device and way: set-up seconds, items per second in each round, and peak memory. Failures are absent."""
     processes, found = {}, {}
     for group in [entries] if options.side_by_side else [[entry] for entry in entries]:
-        processes |= {entry: contender(study, recipe, entry) for entry in group}
+        processes |= {entry: start(commands[entry]) for entry in group}
         for entry in group:
             if line := processes[entry].stdout.readline():
                 found[entry] = {"setup": json.loads(line), "rates": []}
@@ -114,11 +117,11 @@ def race(study, recipe: dict, entries: list[tuple[str, str]], options: argparse.
     return found
 
 
-def races(study, recipe: dict, entries: list[tuple[str, str]], options: argparse.Namespace) -> dict:
+def races(commands: dict, options: argparse.Namespace) -> dict:
     """Only the ways that came through every start, so that their rounds pair up."""
-    found = race(study, recipe, entries, options)
+    found = race(commands, list(commands), options)
     for _ in range(options.starts - 1):
-        again = race(study, recipe, list(found), options)
+        again = race(commands, list(found), options)
         found = {entry: found[entry] | {"rates": found[entry]["rates"] + again[entry]["rates"]} for entry in again}
     return found
 
@@ -131,7 +134,7 @@ def ratio(ours: dict, theirs: dict | None) -> str:
 
 
 def fastest_peer(found: dict, with_autocast: bool) -> dict | None:
-    peers = [each for (_, way), each in found.items() if way not in MODES and (with_autocast or "autocast" not in way)]
+    peers = [each for (_, way), each in found.items() if way in PEERS and (with_autocast or "autocast" not in way)]
     return max(peers, key=lambda figures: np.median(figures["rates"]), default=None)
 
 
@@ -151,6 +154,8 @@ def table(found: dict, plans: dict, flops: float, ceilings: dict, options: argpa
             "x baseline": ratio(figures, found.get((device, "baseline"))),
             "x fastest peer": ratio(figures, fastest_peer(found, with_autocast=is_half)),
         }
+        for clone in options.against:
+            row[f"x {clone.name}"] = ratio(figures, found.get((device, f"tuned at {clone.name}")))
         if device != "cpu":
             row["x CPU baseline"] = ratio(figures, found.get(("cpu", "baseline")))
         row["of ceiling"] = f"{rate * flops / ceiling:.0%}" if ceiling and where == device else ""
@@ -161,7 +166,7 @@ def table(found: dict, plans: dict, flops: float, ceilings: dict, options: argpa
     return tabulate(rows, "keys", "github", disable_numparse=True)
 
 
-def benchmark(study, recipe: dict, ceilings: dict, options: argparse.Namespace) -> list[str]:
+def benchmark(study, settings: dict, recipe: dict, ceilings: dict, options: argparse.Namespace) -> list[str]:
     """Prints one model's table, and returns what failed."""
     name, device, plans = recipe["name"], options.device, {}
     try:
@@ -181,7 +186,10 @@ def benchmark(study, recipe: dict, ceilings: dict, options: argparse.Namespace) 
             plans[mode] = Plan.read(study.layout.plan(cell.folder))
         except subprocess.CalledProcessError:
             ready.remove((device, mode))
-    found = races(study, recipe, ready, options)
+    commands = {entry: contender(study, recipe, entry) for entry in ready}
+    for clone in options.against:
+        commands[device, f"tuned at {clone.name}"] = tuned_contender(clone.resolve(), settings, recipe, device)
+    found = races(commands, options)
     flops = ModelCheck.read(study.check(name)).train_flops_per_item
     print(f"\n{name}\n{table(found, plans, flops, ceilings, options)}")
     print(*(f"{mode}: {', '.join(plan.techniques)}" for mode, plan in plans.items()), sep="\n", flush=True)
@@ -200,6 +208,7 @@ def main() -> None:
         default=True,
         help="on a GPU, every way's matrix products may use TF32, the peers' and ours alike (default)",
     )
+    parser.add_argument("--against", nargs="+", type=Path, default=[], help="other clones, whose tuned is timed too")
     parser.add_argument("--starts", type=int, default=2, help="fresh processes each, as one can be lucky in its memory")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each process")
     parser.add_argument("--seconds", type=float, default=0.6, help="the length of a turn")
@@ -218,15 +227,14 @@ def main() -> None:
     recipes = [with_paths(RECIPES[name], options.data) | {"tf32": tf32} for name in options.models or possible]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiler"  # Set-up times are cold ones.
-        study = freeze(
-            {
-                "results": folder,
-                "devices": list(dict.fromkeys([options.device, "cpu"])),
-                "modes": list(MODES),
-                "datasets": datasets(options.data, {recipe["dataset"] for recipe in recipes if "dataset" in recipe}),
-                "experiments": recipes,
-            }
-        )
+        settings = {
+            "results": folder,
+            "devices": list(dict.fromkeys([options.device, "cpu"])),
+            "modes": list(MODES),
+            "datasets": datasets(options.data, {recipe["dataset"] for recipe in recipes if "dataset" in recipe}),
+            "experiments": recipes,
+        }
+        study = freeze(settings)
         try:
             stage(study, "probe", options.device)
         except subprocess.CalledProcessError:
@@ -238,7 +246,7 @@ def main() -> None:
             print(f"TF32 in matrix products is {'on' if tf32 else 'off'} for every way.")
         failures = []
         for recipe in recipes:
-            for failure in benchmark(study, recipe, probe.ceiling_flops, options):
+            for failure in benchmark(study, settings, recipe, probe.ceiling_flops, options):
                 print(f"FAILED {failure}", flush=True)
                 failures.append(failure)
     if failures:

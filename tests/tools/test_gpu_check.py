@@ -102,17 +102,11 @@ def test_the_check_goes_on_after_a_step_fails(check, capsys):
 
 
 @pytest.mark.parametrize("side_by_side", [False, True])
-def test_the_benchmark_goes_on_after_a_way_fails(speed, monkeypatch, side_by_side):
-    def contender(study, recipe, entry):
-        command = [sys.executable, "-I", "-S", "-c", CONTENDER, entry[1]]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
-
-    monkeypatch.setattr(speed, "contender", contender)
-    entries = [("cpu", way) for way in ("never starts", "dies in a turn", "dies between turns", "plain")]
+def test_the_benchmark_goes_on_after_a_way_fails(speed, side_by_side):
+    ways = ("never starts", "dies in a turn", "dies between turns", "plain")
+    commands = {("cpu", way): [sys.executable, "-I", "-S", "-c", CONTENDER, way] for way in ways}
     options = argparse.Namespace(side_by_side=side_by_side, starts=2, rounds=2, seconds=0)
-    assert speed.races(None, {}, entries, options) == {
-        ("cpu", "plain"): {"setup": 0.5, "rates": [100] * 4, "memory": 1}
-    }
+    assert speed.races(commands, options) == {("cpu", "plain"): {"setup": 0.5, "rates": [100] * 4, "memory": 1}}
 
 
 def test_a_way_in_fp32_is_not_set_against_autocast(speed):
