@@ -16,7 +16,7 @@ PROTECTION_TESTS = -n 2 -m "not slow" tests/sandbox $(patsubst %,tests/commands/
 .PHONY: run install install-dev lock test test-protection test-gpu test-system lint format bench gpu-check
 
 run: install
-	@"$(BIN)/snakemake" --cores $(CORES) $(if $(STUDY),--configfile "$(STUDY)")
+	@"$(BIN)/devicebench" run --cores $(CORES) $(if $(STUDY),--configfile "$(STUDY)")
 
 install:
 	@$(INSTALL)

@@ -1,14 +1,15 @@
 """The `devicebench` command, for people who installed the package and have no clone."""
 
 import argparse
-import os
 import shutil
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from devicebench.config.load import TextKeeper, read_yaml
 from devicebench.errors import UserError, error_text
 from devicebench.files import digest, encoding_of, is_writable, write_whole
+from devicebench.pipeline.internals import run_snakemake
 from devicebench.pipeline.one_command import pipeline_arguments
 from devicebench.pipeline.stage import explain
 from devicebench.study.code import PIPELINE
@@ -85,11 +86,8 @@ def run(arguments: list[str]) -> None:
     _start_snakemake(arguments)
 
 
-def _start_snakemake(arguments: list[str]) -> None:
-    os.execv(
-        sys.executable,
-        [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(PIPELINE / "Snakefile"), *arguments],
-    )
+def _start_snakemake(arguments: list[str]) -> NoReturn:
+    run_snakemake(["--snakefile", str(PIPELINE / "Snakefile"), *arguments])
 
 
 def _with_file_replaced(argument: str, path: Path) -> str:

@@ -129,11 +129,11 @@ def test_a_study_file_in_any_encoding_reaches_snakemake_as_utf8(project, monkeyp
     assert load_settings([project.folder / "study.yaml"]).currency == "€"
     commands = []
 
-    def execute(program, command):
+    def execute(command):
         commands.append(command)
         raise SystemExit
 
-    monkeypatch.setattr("os.execv", execute)
+    monkeypatch.setattr("devicebench.cli.run_snakemake", execute)
     with pytest.raises(SystemExit):
         main(["run", "--configfile", "study.yaml"])
     assert "currency: €" in (project.folder / commands[0][-1]).read_text(encoding="utf-8")

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from devicebench.devices.script_runner import script_runner
+from devicebench.devices.fork_servers import serving
 from devicebench.devices.team import Team
 from devicebench.errors import UserError
 from devicebench.fast.order import Order
@@ -121,6 +121,16 @@ def test_the_budget_goes_where_the_answer_is_in_doubt():
     assert [each.timings_taken for each in calm.cells + noisy.cells] == [3, 3, 27, 27]
     assert timing_advice(calm) is None and calm.winner is calm.cells[1]
     assert "asks for 10%. For a narrower range, set timing_budget: " in timing_advice(noisy)
+
+
+def test_only_the_default_budget_also_limits_the_number_of_timings(project):
+    two = {"devices": [{"name": name, "threads": 1} for name in ("cpu", "twin")]}
+    default, given = (project.write(timing_budget=budget, **two).study().timing for budget in (None, "30s"))
+    assert default.key != given.key
+    for timing, expected in [(default, 48), (given, 120)]:
+        found = planned("a2", "b1", budget=timing.budget_seconds)
+        Planner(found, Machine(noise=0.5, cost=0.25).take, timing.most_timings).spend()
+        assert sum(len(each.timings) for each in found.cells) == expected
 
 
 def test_the_suggested_budget_usually_settles_it():
@@ -240,15 +250,15 @@ def test_a_timing_scales_to_the_epoch(monkeypatch, steps, once, per_step, worker
     def seconds(count):
         return once + per_step * stride * math.ceil(count / stride)
 
-    def pretend(work, step, epoch):
-        count = len(work.steps_of(epoch))
+    def pretend(work, step, epoch, most_steps):
+        count = len(work.steps_of(epoch)[:most_steps])
         trained.append(seconds(count))
         return Epoch(epoch=1, seconds=seconds(count), rows=count, share=count / steps, complete=True, train_loss=1)
 
     monkeypatch.setattr("devicebench.measure.time_cell.run_epoch", pretend)
     task = SimpleNamespace(experiment=SimpleNamespace(steps=None, epochs=2, workers=workers))
     work = Workload(task, None, Team(None), Order(steps, 1))
-    assert measure(work, SimpleNamespace(techniques=()))[0] == pytest.approx(seconds(steps))
+    assert measure(work, SimpleNamespace(techniques=()), 0.25)[0] == pytest.approx(seconds(steps))
     assert sum(trained) < 0.5 + 20 * seconds(1)
 
 
@@ -263,7 +273,7 @@ def test_the_keys(project):
     assert other.timing.keys == study.timing.keys and other.timing.key != study.timing.key
     with pytest.raises(UserError, match="raise repeats"):
         project.study(cluster)
-    priced = project.write(tiny(target_accuracy=0.5), timing_budget=30, devices=[ONE_THREAD | {"price_per_hour": 1}])
+    priced = project.write(tiny(target_accuracy=0.5), timing_budget=None, devices=[ONE_THREAD | {"price_per_hour": 1}])
     assert priced.study().timing == study.timing
     assert project.write(tiny(epochs=3), timing_budget=30).study().timing.keys != study.timing.keys
     for keys in ({"margin_of_error": 0}, {"margin_of_error": "small"}, {"timing_budget": -1}):
@@ -274,16 +284,16 @@ def test_the_keys(project):
 def test_the_stage_keeps_what_it_has(project, monkeypatch):
     taken = []
 
-    def in_this_process(command, threads, log, timeout):
-        _, *arguments = command
-        taken.append(arguments[1])
-        log.write_text("error: no luck" if arguments[1].startswith("new") else "")
-        if not log.read_text():
-            time_cell(study, study.cell(arguments[1]), int(arguments[2]))
-        return len(log.read_text())
+    def in_this_process(command, threads, stdout, **options):
+        _, _, name, number = command
+        taken.append(name)
+        if name.startswith("new"):
+            return stdout.write(b"error: no luck")
+        time_cell(study, study.cell(name), int(number))
+        return 0
 
-    monkeypatch.setattr("devicebench.measure.children.script_runner", lambda counts: nullcontext(in_this_process))
-    monkeypatch.setattr("devicebench.measure.time_cell.SECONDS", 0.01)
+    monkeypatch.setattr("devicebench.measure.children.serving", lambda counts: nullcontext(in_this_process))
+    monkeypatch.setattr("devicebench.measure.time_cell.timed_seconds", lambda _: 0.01)
     monkeypatch.setattr("devicebench.results.precision.rounds_wanted", lambda _: 2)
     devices = [{"name": name, "threads": 1} for name in ("cpu", "twin")]
     keys = {"devices": devices, "modes": "baseline", "timing_budget": "1h"}
@@ -309,12 +319,12 @@ def test_the_stage_keeps_what_it_has(project, monkeypatch):
 def test_a_timing_ends_with_its_job_or_its_time(tmp_path):
     script, log = tmp_path / "sleep.py", tmp_path / "log"
     script.write_text("import os, time; print(os.getpid(), flush=True); time.sleep(200)")
-    with script_runner([]) as run, pytest.raises(subprocess.TimeoutExpired):
-        run([script], 1, log, 0.01)
+    with serving([]) as start, pytest.raises(subprocess.TimeoutExpired):
+        start([script], 1, timeout=0.01)
     log.write_text("")
-    program = "from pathlib import Path; from devicebench.devices.script_runner import script_runner\n"
-    program += "with script_runner([]) as run: "
-    job = subprocess.Popen([sys.executable, "-c", f"{program}run([{str(script)!r}], 1, Path({str(log)!r}), 200)"])
+    program = "from devicebench.devices.fork_servers import serving\nwith serving([]) as start: "
+    program += f"start([{str(script)!r}], 1, stdout=open({str(log)!r}, 'w'))"
+    job = subprocess.Popen([sys.executable, "-c", program])
     child = psutil.Process(int(wait_for(log.read_text)))
     job.kill()
     job.wait()

@@ -228,8 +228,8 @@ class Settings(Section):
     """The margin within which each speed-up should be known, as in `5%`. After the repeats, short timings are added
     until it is reached or `timing_budget` is spent."""
     timing_budget: Annotated[float, Field(ge=0), BeforeValidator(spellings.duration)] | None = None
-    """The most time that the whole study spends on short timings; 0 turns them off. By default `30s`, but on a cluster
-    it is 0 and must stay so."""
+    """The most time that the whole study spends on short timings; 0 turns them off. By default `30s` or 48 timings,
+    but on a cluster it is 0 and must stay so."""
     currency: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=20)] = "USD"
     """A label for prices and costs. Nothing is converted."""
     seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(spellings.whole_number)] = 0

@@ -22,10 +22,12 @@ from devicebench.devices import fork_pages
 from devicebench.devices.fork_client import STARTED
 from devicebench.devices.fork_job import QuickExit, adopt
 from devicebench.devices.fork_servers import READY
-from devicebench.devices.processes import adopt_orphans, die_with_parent
+from devicebench.devices.processes import adopt_orphans, die_with_parent, freeze_imports
 
 GPU_FILES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd")
 """The files that a process holds open once it has initialised NVIDIA's driver, that under WSL, or AMD's."""
+SHORT_TIMING = "time_cell.py"
+"""The job that needs none of the server's pages beforehand: it reports no memory, and warms up before it is timed."""
 
 
 def main(address: Path, owner: int, modules: list[str]) -> None:
@@ -57,7 +59,8 @@ def main(address: Path, owner: int, modules: list[str]) -> None:
     adopt(request, descriptors, set_by_imports)
     connection.sendall(STARTED)
     connection.close()
-    fork_pages.touch(resident)
+    if Path(sys.argv[0]).name != SHORT_TIMING:
+        fork_pages.touch(resident)
     quick_exit.run_script()
 
 
@@ -67,7 +70,7 @@ def preload(modules: list[str]) -> dict[str, str]:
     gc.disable()
     for name in modules:
         importlib.import_module(name)
-    gc.freeze()
+    freeze_imports()
     gc.enable()
     return dict(os.environ.items() - before.items())
 

@@ -1,6 +1,7 @@
 """Ways to tie a process's life to its parent's, and to do work in such a child."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import signal
@@ -8,9 +9,11 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
+
+import psutil
 
 Result = TypeVar("Result")
 PR_SET_PDEATHSIG = 1
@@ -33,6 +36,15 @@ def set_process_option(option: int, value: int) -> None:
     """Call prctl(2), on Linux only."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, value)
+
+
+@cache
+def freeze_imports() -> None:
+    """Keep the collector from scanning all that exists so far. A fork of a process that has done so does nothing.
+
+    Importing torch makes a million long-lived objects. Even counting them takes longer than a short timing's set-up.
+    """
+    gc.freeze()
 
 
 def process_namespace() -> str:
@@ -72,6 +84,13 @@ def result_of_a_child(work: Callable[[], Result], most_seconds: float) -> Result
         receiving.close()
 
 
-def call_tied_to_us(command: Sequence[str], **options: Any) -> int:
+def call_tied_to_us(command: Sequence[str], timeout: float | None = None, **options: Any) -> int:
     """Run a command as `subprocess.call` does, in a child that dies with this process, and return its exit status."""
-    return subprocess.call(command, preexec_fn=partial(die_with_parent, os.getpid()), **options)
+    with subprocess.Popen(command, preexec_fn=partial(die_with_parent, os.getpid()), **options) as child:
+        try:
+            # With a time limit subprocess polls, which disturbs a timed child and notices its end late.
+            return int(psutil.Process(child.pid).wait(timeout))
+        except psutil.TimeoutExpired as expired:
+            raise subprocess.TimeoutExpired(command, expired.seconds) from None
+        finally:
+            child.kill()

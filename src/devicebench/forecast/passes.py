@@ -108,6 +108,7 @@ def _lines(record: Callable[[int], Recording], rows: int) -> dict[str, Any]:
     # A batch of one row takes other paths through PyTorch, so the line starts at two.
     first_rows = max(2, rows)
     second_rows = first_rows // 2 if first_rows >= 4 else 2 * first_rows
+    record = functools.cache(record)
     with suppress(Exception):  # A model need not work at any size but its own.
         first, second = record(first_rows), record(second_rows)
         if first.lifetimes.events == second.lifetimes.events and len(first.in_order) == len(second.in_order):

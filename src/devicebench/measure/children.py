@@ -1,12 +1,12 @@
 """The runner for measured child processes, each of which has a log and a time limit."""
 
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from devicebench.devices.script_runner import RunScript, script_runner
+from devicebench.devices.fork_servers import serving
 from devicebench.errors import UNEXPLAINED, UserError, error_in, is_machine_failure
 from devicebench.study.model import Cell, Study
 
@@ -38,7 +38,8 @@ class ChildRunner:
     """A runner of scripts on a study's devices. It starts each script as a process of its own."""
 
     study: Study
-    run_script: RunScript
+    start: Callable[..., int]
+    """The function that `serving` yields."""
 
     def run_stage(self, script: Path, cell: Cell, argument: object, log: Path, timeout: float) -> ChildExit:
         """Run a stage's script, whose arguments are the stored copy of the study, a cell's name and one more."""
@@ -51,7 +52,9 @@ class ChildRunner:
         A child that takes longer than `timeout` is killed, and TimeoutExpired is raised. A failure of the machine is
         raised as a UserError, since it may pass and must never be stored as a result.
         """
-        status = self.run_script(command, _threads(self.study, device), log, min(timeout, LONGEST_SECONDS))
+        threads = _threads(self.study, device)
+        with log.open("wb") as output:
+            status = self.start(command, threads, stdout=output, stderr=output, timeout=min(timeout, LONGEST_SECONDS))
         if status == 0:
             return ChildExit(status)
         cause = _cause_of_failure(status, log)
@@ -64,8 +67,8 @@ class ChildRunner:
 def child_runner(study: Study, devices: Iterable[str]) -> Iterator[ChildRunner]:
     """Yield a runner that is ready to start children on the named devices."""
     thread_counts = [_threads(study, device) for device in devices]
-    with script_runner(thread_counts) as run_script:
-        yield ChildRunner(study, run_script)
+    with serving(thread_counts) as start:
+        yield ChildRunner(study, start)
 
 
 def _threads(study: Study, device: str) -> int:

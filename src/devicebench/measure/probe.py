@@ -21,7 +21,7 @@ WARM_CALLS, WARM_SECONDS = 3, 0.5
 """The most warm calls, and the time after which no more are made, as on a small CPU."""
 SWEEP = [16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192]
 SLOWEST_SECONDS = 0.05
-"""The time above which a product or a convolution is the last of its series."""
+"""The time at which a series of growing products or convolutions ends."""
 CHANNELS, SIDE = 256, 28
 FEWEST_IMAGES, MOST_IMAGES = 8, 256
 """The batch sizes of a convolution that keep a CPU busy, and a large GPU."""
@@ -123,13 +123,13 @@ def compare_with_float64(product: torch.Tensor, left: torch.Tensor, right: torch
 
 
 def _sweep(device: torch.device, room: int) -> list[SweepPoint]:
-    """Time square products of growing size, until one is slow or would not fit in `room` bytes."""
+    """Time square products of growing size, until the next would be slow or would not fit in `room` bytes."""
     points: list[SweepPoint] = []
     for size in SWEEP:
         if 5 * 4 * size**2 > room:  # Two factors, the two that are moved, and a product.
             break
         points.append(_sweep_point(size, device))
-        if points[-1].seconds > SLOWEST_SECONDS:
+        if 2**3 * points[-1].seconds > SLOWEST_SECONDS:
             break
     return points
 

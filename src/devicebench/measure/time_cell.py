@@ -1,18 +1,19 @@
-"""One timing, which finds an epoch's time from a few tenths of a second of training in a process of its own."""
+"""One timing, which finds an epoch's time from a moment of training in a process of its own."""
 
 import math
-from dataclasses import dataclass
+import time
 from functools import partial
 from statistics import median
 
 from devicebench.devices import memory
+from devicebench.devices.noise import NoiseMeter
 from devicebench.fast import TrainStep
 from devicebench.fast.randomness import seed_everything
 from devicebench.measure.ranks import run_on_every_rank
 from devicebench.measure.step_timer import calibrate_steps
 from devicebench.records import Epoch, Timing
 from devicebench.study.model import Cell, Study
-from devicebench.study.window import LEAST_STEPS, MOST_EPOCHS, SECONDS, WARM_SECONDS
+from devicebench.study.window import LEAST_STEPS, MOST_EPOCHS, WARM_SECONDS, timed_seconds
 from devicebench.tasks.loop import run_epoch
 from devicebench.tasks.setup import set_up
 from devicebench.tasks.workload import Workload
@@ -32,8 +33,11 @@ def _time_on_this_rank(study: Study, cell: Cell, round_number: int) -> None:
         work, step = ready.work, ready.step
         assert step, "an experiment that only evaluates is never timed"
         seed_everything(seed + work.team.rank)
+        # The warm-up is watched too, since the timed part alone is too short for the kernel's counters.
+        meter, started = NoiseMeter(work.team.family, work.runtime.gpu_uuids), time.perf_counter()
         with work.task.running("training"):
-            epoch_seconds, parts = measure(work, step)
+            epoch_seconds, parts = measure(work, step, timed_seconds(ready.seconds))
+        watched_seconds, noise = time.perf_counter() - started, meter.read()
     if work.team.leads:
         timing = Timing(
             round=round_number,
@@ -42,50 +46,40 @@ def _time_on_this_rank(study: Study, cell: Cell, round_number: int) -> None:
             seconds=sum(part.seconds for part in parts),
             share=sum(part.share for part in parts),
             setup_seconds=ready.seconds,
-            noises=[part.noise for part in parts],
+            noises=[noise],
+            watched_seconds=watched_seconds,
         )
         timing.write(study.layout.last_timing(cell.folder))
     work.team.leave()
 
 
-@dataclass(frozen=True)
-class ShortenedWorkload(Workload):
-    """A workload whose epochs end after a number of steps.
-
-    Ending them by the host's clock would let a GPU queue up far more steps than were meant.
-    """
-
-    first_steps: int
-
-    def steps_of(self, epoch: int) -> range:
-        return super().steps_of(epoch)[: self.first_steps]
-
-
 def time_epoch_start(work: Workload, step: TrainStep, count: int) -> Epoch:
-    """Time the first `count` steps of an epoch, in the very loop that a run trains in."""
-    shortened = ShortenedWorkload(work.task, work.check, work.team, work.order, count)
-    return run_epoch(shortened, step, 0)
+    """Time the first `count` steps of an epoch, in the very loop that a run trains in.
+
+    Ending it by the host's clock would let a GPU queue up far more steps than were meant.
+    """
+    return run_epoch(work, step, 0, most_steps=count)
 
 
-def measure(work: Workload, step: TrainStep) -> tuple[float, list[Epoch]]:
+def measure(work: Workload, step: TrainStep, seconds: float) -> tuple[float, list[Epoch]]:
     """Return an epoch's seconds, and the epochs or the part of one that were timed.
 
-    Where whole epochs fit in the time, their median counts, as in a run.
+    Where whole epochs fit in `seconds`, their median counts, as in a run.
     """
     epoch_steps = len(work.steps_of(0))
-    first_step, more_steps = _warm_up_and_choose_steps(work, step)
+    first_step, more_steps = _warm_up_and_choose_steps(work, step, seconds)
     parts = [time_epoch_start(work, step, 1 + more_steps)]
     if 1 + more_steps < epoch_steps:
         return whole_epoch_seconds(first_step, parts[0]), parts
     while len(parts) < MOST_EPOCHS:
-        has_time_for_another = (len(parts) + 1) * parts[0].seconds < SECONDS
+        has_time_for_another = (len(parts) + 1) * parts[0].seconds < seconds
         if not work.team.broadcast(has_time_for_another):
             break
         parts.append(time_epoch_start(work, step, epoch_steps))
     return median(part.seconds / part.share for part in parts), parts
 
 
-def _warm_up_and_choose_steps(work: Workload, step: TrainStep) -> tuple[Epoch, int]:
+def _warm_up_and_choose_steps(work: Workload, step: TrainStep, seconds: float) -> tuple[Epoch, int]:
     """Return a timing of an epoch's first step alone, and the number of further steps that are worth timing."""
     epoch_steps = len(work.steps_of(0))
     # The loader's workers deliver a batch each at about the same time, so steps are timed in multiples of them.
@@ -99,16 +93,22 @@ def _warm_up_and_choose_steps(work: Workload, step: TrainStep) -> tuple[Epoch, i
     def needs_more(more_steps: int, part: Epoch) -> bool:
         return 1 + more_steps < epoch_steps and part.seconds < warm_seconds
 
-    more_steps, warm = calibrate_steps(work.team, stride, time_first_step_and, needs_more)
+    first_try = work.team.broadcast(_in_strides(warm_seconds / first_step.seconds, stride))
+    more_steps, warm = calibrate_steps(work.team, first_try, time_first_step_and, needs_more)
     if 1 + more_steps >= epoch_steps:
         return first_step, more_steps
 
     first_step_again = time_epoch_start(work, step, 1)
     if first_step_again.seconds < first_step.seconds:
         first_step = first_step_again
-    wanted_seconds = max(SECONDS, LEAST_STEPS * first_step.seconds)
+    wanted_seconds = max(seconds, LEAST_STEPS * first_step.seconds)
     wanted_steps = more_steps * wanted_seconds / abs(warm.seconds - first_step.seconds)
-    return first_step, work.team.broadcast(stride * math.ceil(wanted_steps / stride))
+    return first_step, work.team.broadcast(_in_strides(wanted_steps, stride))
+
+
+def _in_strides(steps: float, stride: int) -> int:
+    """Round a number of steps up to a multiple of the stride."""
+    return stride * math.ceil(steps / stride)
 
 
 def whole_epoch_seconds(first_step: Epoch, part: Epoch) -> float:

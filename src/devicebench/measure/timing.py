@@ -4,7 +4,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from devicebench.errors import UNEXPLAINED, UserError
+from devicebench.errors import UserError
 from devicebench.measure.children import ChildRunner, child_runner
 from devicebench.measure.timing_plan import Planner
 from devicebench.records import CellResults, Failure, Results, Stored, Timing, Timings
@@ -32,7 +32,7 @@ def take_timings(study: Study, script: Path) -> None:
             _save(study, results, cell.experiment, finished_for=None)
             return _take_timing(runner, script, cell, round_number, seconds_left + GRACE_SECONDS)
 
-        Planner(results, take).spend()
+        Planner(results, take, study.timing.most_timings).spend()
 
     # Started by hand, the job may meet cells that have not trained. Their experiments are not finished.
     untrained = {cell.experiment for cell in results.cells if cell.failures}
@@ -94,7 +94,7 @@ def _take_timing(
     except subprocess.TimeoutExpired:
         return failure(f"it had not ended after {timeout:.0f} s. Raise timing_budget.")
     if child.failed:
-        if child.cause == UNEXPLAINED:  # Something killed it, and may not do so again.
+        if child.was_killed:  # Something killed it, and may not do so again.
             raise UserError(f"a timing of {cell.name} was killed. Run again.")
         return failure(child.cause)
     timing = Timing.read(output)

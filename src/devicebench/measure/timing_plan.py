@@ -20,9 +20,10 @@ ROUNDS_TO_DISAGREE = 3
 class Planner:
     """A planner that adds timings to the cells of `results`. Those that they have already count against the budget."""
 
-    def __init__(self, results: Results, take: TakeTiming) -> None:
+    def __init__(self, results: Results, take: TakeTiming, most_timings: int | None = None) -> None:
         self._results = results
         self._take = take
+        self._most_timings = most_timings
         self._goals: dict[str, int] = {}
         """The number of rounds that each experiment is to get."""
         self._closed: set[str] = set()
@@ -98,6 +99,9 @@ class Planner:
 
     def _affords(self, cells: list[CellFigures]) -> bool:
         """Return whether the budget has room for one timing of each of these cells."""
+        taken = sum(len(cell.timings) for cell in self._results.cells)
+        if self._most_timings and taken + len(cells) > self._most_timings:
+            return False
         return precision.seconds_to_time(cells, self._results.cells) <= self._seconds_left
 
 

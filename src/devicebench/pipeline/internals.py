@@ -3,11 +3,12 @@
 import argparse
 import inspect
 import logging
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from devicebench.errors import UserError
 from devicebench.study.code import PIPELINE
@@ -24,6 +25,8 @@ ECHOES_OF_A_FAILED_JOB = (
     "At least one job did not complete successfully",
 )
 INTERRUPTED = "Terminating processes on user request"
+OPENING_LINES = ("Using workflow specific profile", "Assuming unrestricted shared filesystem")
+"""The starts of what Snakemake prints before it reads a Snakefile, which tells our users nothing."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,20 @@ def _changed(what: str) -> UserError:
         f"Snakemake {metadata.version('snakemake')} has no {what}, which devicebench relies on. "
         "Install the release that it was tested with: pip install 'snakemake==9.27.*'"
     )
+
+
+def run_snakemake(words: list[str]) -> NoReturn:
+    """Run Snakemake's command line in this process, without its opening lines."""
+    from snakemake import cli
+
+    def print_the_rest(text: object = "", *more: object, **options: Any) -> None:
+        if not str(text).startswith(OPENING_LINES):
+            print(text, *more, **options)
+
+    cli.print = print_the_rest
+    logger.addFilter(lambda record: not str(record.msg).startswith(OPENING_LINES))
+    sys.argv = ["snakemake", *words]  # It logs these, and a script's own words may hold a secret.
+    sys.exit(cli.main())
 
 
 def arguments() -> argparse.Namespace:

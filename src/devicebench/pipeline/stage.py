@@ -12,6 +12,7 @@ from pathlib import Path
 
 from devicebench.devices import failures
 from devicebench.devices.kinds import KINDS
+from devicebench.devices.processes import freeze_imports
 from devicebench.errors import UserError, brief, error_text, is_out_of_memory, known_fix
 from devicebench.redaction import hide_from_output
 from devicebench.study.model import Study
@@ -58,8 +59,7 @@ def stage(description: str | None, *arguments: str) -> Iterator[tuple[Study, arg
             print(error_text(explain(error)), file=sys.stderr, flush=True)
         sys.exit(1)
     finally:
-        if not gc.get_freeze_count():  # In a fork the server has done so.
-            gc.freeze()
+        freeze_imports()
 
 
 def _stays_on_the_cpu(study: Study, parsed: argparse.Namespace) -> bool:

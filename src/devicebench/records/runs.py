@@ -183,6 +183,8 @@ class Timing(Stored):
     wall_seconds: float = 0.0
     """The time from the start of its process to the end, which is what it took of the budget."""
     noises: list[Noise] = []
+    watched_seconds: float | None = None
+    """The time that `noises` cover, where that is more than `seconds`."""
 
 
 class Timings(Stored):

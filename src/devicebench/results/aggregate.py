@@ -4,7 +4,7 @@ from pathlib import Path
 
 from devicebench.files import write_whole
 from devicebench.records import Results
-from devicebench.results.collect import collect
+from devicebench.results.collect import collect, forecasts_in
 from devicebench.results.comparison import comparisons
 from devicebench.results.tables import as_csv, changes_table, forecasts_table, tables
 from devicebench.study.layout import CHANGES_TABLE, FORECASTS_TABLE, MEASURED_TABLES, RESULTS_RECORD
@@ -13,7 +13,9 @@ from devicebench.study.ownership import claim_report
 
 
 def aggregate(study: Study) -> None:
-    write_results(collect(study), study.layout.report)
+    results = collect(study)
+    results.forecasts = forecasts_in(study, results.cells)
+    write_results(results, study.layout.report)
 
 
 def write_results(results: Results, folder: Path) -> None:

@@ -35,6 +35,7 @@ WITH_FIELDS_OF_THEIR_OWN = {"train", "evaluate", "sweep", "inference", "probe", 
 
 
 def collect(study: Study) -> Results:
+    """Return all that was measured. Forecasts are worked out apart, by `forecasts_in`."""
     results = Results(
         config=study.config,
         notes=list(study.notes),
@@ -46,12 +47,14 @@ def collect(study: Study) -> Results:
     )
     if study.timing:
         results.timing_budget = study.timing.budget_seconds
-    for name in study.experiments:
-        results.forecasts += _forecasts(study, name, results.cells)
     for name, stage in STAGES.items():
         if stage.is_reported and name not in WITH_FIELDS_OF_THEIR_OWN:
             _add_further_records(study, name, results)
     return results
+
+
+def forecasts_in(study: Study, cells: list[CellResults]) -> list[Forecast]:
+    return [forecast for name in study.experiments for forecast in _forecasts(study, name, cells)]
 
 
 def stored_timings(study: Study, experiment: str, cells: list[CellResults]) -> Timings:

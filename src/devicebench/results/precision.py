@@ -63,8 +63,9 @@ def seconds_to_time(cells: Iterable[CellFigures], study: list[CellResults]) -> f
         if cell.records.timings:
             total += fmean(timing.wall_seconds for timing in cell.records.timings)
             continue
-        total += start_seconds(study) + fmean(run.setup_seconds for run in cell.runs)
-        total += training_seconds(cell.mean(runs.step_seconds) or 0)
+        setup_seconds = fmean(run.setup_seconds for run in cell.runs)
+        total += start_seconds(study) + setup_seconds
+        total += training_seconds(cell.mean(runs.step_seconds) or 0, setup_seconds)
     return total
 
 

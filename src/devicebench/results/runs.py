@@ -137,7 +137,7 @@ def disturbances(run: Measurement) -> list[str]:
 
 def timing_disturbances(timing: Timing, run: Measurement) -> list[str]:
     """Return what disturbed a timing. `run` is any run of the same cell."""
-    return disturbances_in(timing.noises, timing.seconds, busy_threads(run))
+    return disturbances_in(timing.noises, timing.watched_seconds or timing.seconds, busy_threads(run))
 
 
 def trial_disturbances(trial: BatchTrial, device: DeviceResults) -> list[str]:

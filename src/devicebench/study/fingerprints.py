@@ -73,7 +73,7 @@ def command_fingerprint(spec: ExperimentSpec, device: DeviceSpec, code: dict[str
     return digest(spec.recipe, spec.input_keys[-1], how, device.identity, code["time_command"])
 
 
-def timing_spec(settings: Settings, cells: list[Cell], code: str) -> TimingSpec | None:
+def timing_spec(settings: Settings, most_timings: int | None, cells: list[Cell], code: str) -> TimingSpec | None:
     """Return the keys of the short timings, or None if the study takes none."""
     folders: dict[str, list[str]] = {}
     for cell in cells:
@@ -81,11 +81,11 @@ def timing_spec(settings: Settings, cells: list[Cell], code: str) -> TimingSpec 
     has_comparison = max(map(len, folders.values()), default=0) > 1
     if not settings.timing_budget or not has_comparison:
         return None
-    spec = TimingSpec(budget_seconds=settings.timing_budget, keys={}, aims={})
+    spec = TimingSpec(budget_seconds=settings.timing_budget, most_timings=most_timings, keys={}, aims={})
     for name, of_cells in folders.items():
         reference = of_cells[0]
         spec.keys[name] = digest(sorted(of_cells), code)
-        aim = settings.margin_of_error, settings.timing_budget, settings.repeats
+        aim = settings.margin_of_error, settings.timing_budget, most_timings, settings.repeats
         spec.aims[name] = digest(spec.keys[name], reference, aim)
     return spec
 

@@ -102,6 +102,7 @@ class Cell(Record):
 
 class TimingSpec(Record):
     budget_seconds: float
+    most_timings: int | None = None
     keys: dict[str, str]
     """A digest of each experiment's cells and of the code that times them. Only timings with this key count."""
     aims: dict[str, str]

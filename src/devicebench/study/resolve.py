@@ -29,7 +29,7 @@ from devicebench.study.places import Places
 from devicebench.study.published import find_published
 from devicebench.study.recipe import files_read, recipe_of, with_absolute_paths
 
-DEFAULT_TIMING_SECONDS = 30.0
+DEFAULT_TIMING_SECONDS, DEFAULT_TIMINGS = 30.0, 48
 
 
 def cache_folder(configured: str | None = None) -> Path:
@@ -52,6 +52,7 @@ def resolve(settings: Settings, host: Host, files: Sequence[Path] = ()) -> Study
     """Return the study that these settings describe on this host. `files` are those that they came from."""
     if not settings.experiments and not settings.probe:
         raise UserError("experiments: with none, only the probe runs, and probe is false. Add one, or remove probe.")
+    most_timings = DEFAULT_TIMINGS if settings.timing_budget is None else None
     settings = _with_timing_budget(settings, host)
     resolver = Resolver(settings, host)
     _refuse_too_many_runs(settings, len(resolver.devices))
@@ -92,7 +93,7 @@ def resolve(settings: Settings, host: Host, files: Sequence[Path] = ()) -> Study
         cards=cards,
         forecasts_rented_cards=rents,
         notes=resolver.notes + _notes_on_missing_sweeps(cells, experiments),
-        timing=fingerprints.timing_spec(settings, our_cells, resolver.code["time_cell"]),
+        timing=fingerprints.timing_spec(settings, most_timings, our_cells, resolver.code["time_cell"]),
     )
 
 

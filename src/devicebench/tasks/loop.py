@@ -69,13 +69,14 @@ def run_epoch(
     seconds_left: float = math.inf,
     say: Callable[[str], None] = print,
     after_first_step: Callable[[], None] | None = None,
+    most_steps: int | None = None,
 ) -> Epoch:
     """Train an epoch, counted from 0. Losses stay on the device until the clock has stopped.
 
     The epoch's time leaves out what `step.setup` has timed meanwhile, which includes `after_first_step`.
     """
     team = work.team
-    steps = work.steps_of(epoch)
+    steps = work.steps_of(epoch)[:most_steps]
     learning_rate = work.learning_rates(step)
     losses = torch.zeros(len(steps), dtype=torch.float32, device=step.device)
     items: list[float] = []

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from devicebench.config.techniques import NotApplicable
+from devicebench.devices.processes import freeze_imports
 from devicebench.devices.runtime import open_device
 from devicebench.devices.team import Team, own_rank
 from devicebench.fast import TrainStep
@@ -34,8 +35,7 @@ class Ready(NamedTuple):
 def import_what_steps_would() -> None:
     """Import the compiler, as every optimizer does on first use. Imports are no part of set-up or tuning time."""
     importlib.import_module("torch._dynamo")
-    if not gc.get_freeze_count():  # Freeing a step would otherwise scan all that was imported.
-        gc.freeze()
+    freeze_imports()  # Freeing a step would otherwise scan all that was imported.
 
 
 def set_up(study: Study, cell: Cell, seed: int, *, only_to_time: bool = False) -> Ready:
