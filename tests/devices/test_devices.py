@@ -132,12 +132,17 @@ def test_the_probe_refuses_a_device_that_multiplies_wrongly(monkeypatch):
 
 
 def test_the_probes_check_sees_a_wrong_product():
+    torch.manual_seed(0)
     left, right = torch.randn(1500, 30), torch.randn(30, 20)
     product = left @ right
     norm, true_norm, error = compare_with_float64(product, left, right)
     assert norm == pytest.approx(true_norm) and error < 1e-6
     product[1200] = 0
-    assert compare_with_float64(product, left, right)[2] > 1e-3
+    true = left.double() @ right.double()
+    norm, true_norm, error = compare_with_float64(product, left, right)
+    assert norm == pytest.approx(float(product.double().norm()))
+    assert true_norm == pytest.approx(float(true.norm()), rel=error / 10)
+    assert error == pytest.approx(float((product - true).norm() / true.norm()), rel=0.3)
 
 
 def test_a_container_is_shown_where_a_datasets_links_lead(project, tmp_path, monkeypatch):

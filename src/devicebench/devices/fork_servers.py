@@ -16,13 +16,8 @@ READY = "ready"
 """The last line that a server prints before it takes clients."""
 PRELOADED = (
     *("torch", "torchvision", "torch._dynamo", "devicebench.pipeline.stage", "devicebench.measure.check"),
-    *(
-        "devicebench.measure.tune",
-        "devicebench.measure.train",
-        "devicebench.measure.evaluate",
-        "devicebench.measure.probe",
-    ),
-    "devicebench.measure.time_cell",
+    *("devicebench.measure.tune", "devicebench.measure.train", "devicebench.measure.memory_advice"),
+    *("devicebench.measure.evaluate", "devicebench.measure.probe", "devicebench.measure.time_cell"),
 )
 """The modules that a server imports: little more than a fresh training job does, as all count towards its memory."""
 THREAD_VARIABLES = (

@@ -10,7 +10,7 @@ from devicebench.fast import TrainStep
 from devicebench.fast.stopwatch import clock
 
 MOST_STEPS = 24
-SECONDS = 0.06
+SECONDS = 0.03
 """The time for a pass, which is short because every repeat has one and the report takes their median."""
 
 

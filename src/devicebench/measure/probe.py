@@ -17,6 +17,7 @@ from devicebench.records import Probe, SweepPoint
 from devicebench.records.probe import TUTORIAL_SIDES
 
 TOLERANCE = 1e-4
+CHECK_VECTORS, CHECK_ROWS = 32, 256
 WARM_CALLS, WARM_SECONDS = 3, 0.5
 """The most warm calls, and the time after which no more are made, as on a small CPU."""
 SWEEP = [16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192]
@@ -113,13 +114,20 @@ def _first_call(runtime: Runtime, sides: tuple[int, int, int]) -> Probe:
 
 
 def compare_with_float64(product: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> tuple[float, float, float]:
-    """Return the product's norm, the true norm and the relative error. Summed in fp32, a norm is itself 0.1% off."""
-    squares = torch.zeros(3, dtype=torch.float64)
-    for rows, found in zip(left.chunk(10), product.chunk(10), strict=True):
-        true = rows.double() @ right.double()
-        squares += torch.stack([part.square().sum() for part in (found.double(), true, found - true)])
-    norm, true_norm, error = squares.sqrt().tolist()
-    return norm, true_norm, error / true_norm
+    """Return the product's norm, the true norm and the relative error. Summed in fp32, a norm is itself 0.1% off.
+
+    As in Freivalds' check, both sides are multiplied by a few random vectors. Every entry counts, and the whole product
+    need not be made again.
+    """
+    vectors = torch.randn(right.shape[1], CHECK_VECTORS, dtype=torch.float64, generator=torch.Generator())
+    right_vectors = right.double() @ vectors
+    squares = torch.zeros(4, dtype=torch.float64)
+    for rows, found_rows in zip(left.split(CHECK_ROWS), product.split(CHECK_ROWS), strict=True):
+        whole = found_rows.double()
+        found, true = whole @ vectors, rows.double() @ right_vectors
+        squares += torch.stack([part.square().sum() for part in (whole, found, true, found - true)])
+    norm, found_size, true_size, error = squares.sqrt().unbind()
+    return float(norm), float(norm * true_size / found_size), float(error / true_size)
 
 
 def _sweep(device: torch.device, room: int) -> list[SweepPoint]:

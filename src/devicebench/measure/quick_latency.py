@@ -6,7 +6,7 @@ from devicebench.devices.clock import median_seconds
 from devicebench.fast.nested import copied, to_host
 from devicebench.tasks.predict import Predictor
 
-SECONDS = 0.1
+SECONDS = 0.04
 
 
 def measure_inference(predictor: Predictor, rows: int) -> tuple[float, float]:
