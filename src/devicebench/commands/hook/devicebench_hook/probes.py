@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
@@ -23,7 +24,6 @@ from torch.utils.data._utils import fetch as fetchers
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from . import log
-from .batches import is_compiling
 from .loaders import fetch_in_a_worker
 from .recorder import StepLogger
 
@@ -40,7 +40,7 @@ def attach() -> None:
     register_optimizer_step_post_hook(_after_update)
     _wrap(Optimizer, "__init__", _build_optimizer)
     _wrap(torch.autograd, "backward", _backward)
-    _wrap(getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler), "step", _scaled_update)
+    _wrap(torch.amp.GradScaler, "step", _scaled_update)
     _wrap(torch.autograd, "grad", _backward_by_hand)
     _wrap(torch.cuda.CUDAGraph, "capture_begin", _begin_capture)
     _wrap(torch.cuda.CUDAGraph, "capture_end", _end_capture)
