@@ -1,6 +1,10 @@
 """The counts of a traced step. They need no library, so that they can also be taken in a user's own Python."""
 
-from typing import NamedTuple
+import dataclasses
+import math
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any, NamedTuple
 
 COUNTS_FILE = "counts.json"
 """The file in a command's scratch folder to which its counts are written."""
@@ -51,3 +55,22 @@ class Peak(NamedTuple):
     """The peak of the tensors themselves."""
     reserved_bytes: int
     """The peak of what the caching allocator holds for them, where it is never short of memory."""
+
+
+def size_of(row: Any) -> int:
+    """Return the numbers, pixels and characters in a row or a batch, by which the largest is found."""
+    if isinstance(row, Number):
+        return 1
+    if isinstance(row, str) or (isinstance(row, list) and row and isinstance(row[0], Number)):
+        return len(row)
+    if isinstance(row, list | tuple):
+        return sum(map(size_of, row))
+    if isinstance(row, Mapping):
+        return sum(map(size_of, row.values()))
+    if dataclasses.is_dataclass(row):
+        return sum(size_of(getattr(row, field.name, None)) for field in dataclasses.fields(row))
+    if hasattr(row, "shape"):
+        return math.prod(row.shape)
+    if hasattr(row, "getbands"):  # It is one of Pillow's images.
+        return row.width * row.height
+    return len(str(row))

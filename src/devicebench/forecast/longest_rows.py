@@ -1,13 +1,12 @@
 """The batch of a training set's largest rows, which a script whose batches vary in size is given once."""
 
-import math
 import random
 import time
-from collections.abc import Mapping
-from numbers import Number
 from typing import Any
 
 from torch.utils.data import IterableDataset
+
+from devicebench.counts import size_of
 
 SEARCH_SECONDS = 3.0
 ROWS_AT_ONCE = 64
@@ -23,7 +22,7 @@ def largest_batch(iterator: Any, rows: int | None) -> tuple[Any, bool]:
     deadline = time.perf_counter() + SEARCH_SECONDS
     for start in range(0, len(indices), ROWS_AT_ONCE):
         some = indices[start : start + ROWS_AT_ONCE]
-        sizes.update(zip(some, map(_size_of, _read(dataset, some)), strict=True))
+        sizes.update(zip(some, map(size_of, _read(dataset, some)), strict=True))
         if time.perf_counter() > deadline:
             break
     largest = sorted(sizes, key=sizes.__getitem__, reverse=True)
@@ -34,14 +33,3 @@ def _read(dataset: Any, indices: list[int]) -> list[Any]:
     if getattr(dataset, "__getitems__", None):
         return dataset.__getitems__(indices)
     return [dataset[index] for index in indices]
-
-
-def _size_of(row: Any) -> int:
-    """Return the numbers and characters in a row."""
-    if isinstance(row, Mapping):
-        return sum(map(_size_of, row.values()))
-    if isinstance(row, str) or (isinstance(row, list) and row and isinstance(row[0], Number)):
-        return len(row)
-    if isinstance(row, list | tuple):
-        return sum(map(_size_of, row))
-    return math.prod(getattr(row, "shape", ()))

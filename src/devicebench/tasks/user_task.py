@@ -14,6 +14,7 @@ from torch.utils.data import Subset
 
 from devicebench.config.experiment import Experiment
 from devicebench.config.techniques import prefetch_workers
+from devicebench.counts import size_of
 from devicebench.errors import UserError, attempt
 from devicebench.fast import DatasetBatches
 from devicebench.fast.datasets import sampled_rows
@@ -222,7 +223,7 @@ class UserTask(Task):
         seen_sizes: set[int] = set()
         deadline = time.perf_counter() + SEARCH_SECONDS
         for row, index in zip(rows.tolist(), indices, strict=True):
-            sizes[row] = _value_count(row_alone(reader, index))
+            sizes[row] = size_of(row_alone(reader, index))
             seen_sizes.add(sizes[row])
             if time.perf_counter() > deadline or (len(sizes) >= LIKE_ROWS and len(seen_sizes) == 1):
                 break
@@ -243,17 +244,6 @@ def row_alone(reader: ItemReader, row: int) -> Any:
         batch, _ = reader[HELD_OUT_SEED, [row]]
         return batch
     return None
-
-
-def _value_count(batch: Any) -> int:
-    """Return how many numbers a batch's tensors hold, plus the characters of all else in it."""
-    size = 0
-    for leaf in leaves(batch):
-        if torch.is_tensor(leaf):
-            size += leaf.numel()
-        else:
-            size += len(str(leaf))
-    return size
 
 
 def _magnitude(leaf: Any) -> float:
