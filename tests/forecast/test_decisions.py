@@ -225,6 +225,16 @@ def test_cards_that_do_not_differ_are_one_line():
     assert len(answer.table.rows) == 1 and answer.figure is None and answer.headline.lead == "Rent one T4:"
 
 
+def test_the_forecast_of_a_script_that_was_skipped_is_shown_once(tmp_path):
+    skipped = invented.cell(
+        "cpu", "baseline", [1], status="skipped", why_skipped="it names CUDA", training=None, epochs=[]
+    )
+    skipped.evaluations = []
+    write_results(results_of(["t4", "h100"], cells=[skipped]), tmp_path)
+    report(tmp_path)
+    assert (tmp_path / "report.md").read_text().count("Forecast time") == 1
+
+
 def test_the_files_hold_the_decision(tmp_path):
     write_results(results_of(["t4", "h100", "h100-x8"], activations=40), tmp_path)
     report(tmp_path)

@@ -78,6 +78,11 @@ class CellFigures:
         return self.by_hardware[0][0]
 
     @property
+    def was_observed(self) -> bool:
+        """Whether it is a script that was watched from outside."""
+        return bool(self.any_run and self.any_run.observation)
+
+    @property
     def techniques(self) -> list[str]:
         if self.any_run and self.any_run.plan:
             return self.any_run.plan.techniques

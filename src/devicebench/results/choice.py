@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from devicebench.forecast.changes import LEAST_SAVING
 from devicebench.records.forecast import Change, Forecast, Range
 
 ALIKE = 1.05
 """The ratio of two times up to which they count as the same."""
 LEAST_GAIN_OF_TWICE_THE_CARDS = 1.5
-WORTH_A_CHANGE = 0.9
 """The share of the cheapest card's cost below which a card that needs a change is named."""
 
 
@@ -84,7 +84,7 @@ class Choice:
         if not self.priced:
             return cheapest
         to_beat = [
-            WORTH_A_CHANGE * expense(self.priced[0]),
+            (1 - LEAST_SAVING) * expense(self.priced[0]),
             *(expense(each.forecast) for each in self.priced[0].changes),
         ]
         return cheapest if expense(cheapest.forecast) < min(to_beat) else None

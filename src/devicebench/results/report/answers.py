@@ -6,7 +6,7 @@ from dataclasses import replace
 from devicebench.devices.kinds import KINDS
 from devicebench.records import Failure
 from devicebench.results import machines
-from devicebench.results.advice import WHEN_IDLE, timing_advice
+from devicebench.results.advice import timing_advice
 from devicebench.results.cell import CellFigures, by_device
 from devicebench.results.comparison import Comparison
 from devicebench.results.notes import FLAG, NoteKind, texts
@@ -32,7 +32,7 @@ from devicebench.results.serving import failure_of
 def answer(comparison: Comparison, prices: Prices) -> Answer:
     if not comparison.cells:
         return forecast_answer(comparison)
-    if any(cell.any_run and cell.any_run.observation for cell in comparison.cells):
+    if any(cell.was_observed for cell in comparison.cells):
         return _observed_answer(comparison, prices)
     if any(cell.status == "skipped" for cell in comparison.cells):
         return _answer_without_times(comparison)
@@ -45,7 +45,7 @@ def answer(comparison: Comparison, prices: Prices) -> Answer:
     sentences += _unused_cores(comparison)
     advice = timing_advice(comparison)
     headline = TrainingVerdict(contest, prices).headline()
-    if advice and headline.rest != WHEN_IDLE:
+    if advice and not headline.blames_the_machine:
         sentences.append(advice)
     sentences += imposed_limits({cell.records.device: cell.device for cell in comparison.cells})
     findings = fit.finding(comparison), serving.finding(comparison, prices), Outlook(comparison).finding()

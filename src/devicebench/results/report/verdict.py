@@ -73,7 +73,8 @@ class TrainingVerdict:
         if standing is Standing.WIN:
             return self._win()
         if self._was_too_busy():
-            return Headline("The machine was too busy to tell which is the fastest.", WHEN_IDLE, Tone.OPEN)
+            lead = "The machine was too busy to tell which is the fastest."
+            return Headline(lead, WHEN_IDLE, Tone.OPEN, blames_the_machine=True)
         if standing is Standing.TIE:
             return self._tie()
         return self._guess()
