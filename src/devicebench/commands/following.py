@@ -123,9 +123,15 @@ class Follower:
                 return
             if len(events.of_kind("step")) > steps:
                 steps, stepped_at = len(events.of_kind("step")), time.time()
-            if analysis and self.ordered_at is None:
-                poll_seconds = (time.process_time() - work_started) / OUR_SHARE_OF_A_CORE
-                poll_seconds = min(max(poll_seconds, POLL_SECONDS_WHILE_TIMING), LONGEST_POLL_SECONDS)
+            if analysis:
+                poll_seconds = self._poll_seconds(time.process_time() - work_started)
+
+    def _poll_seconds(self, work_seconds: float) -> float:
+        """Return a wait that leaves the cores to the script. The look further is short, and so is followed closely."""
+        seconds = max(work_seconds / OUR_SHARE_OF_A_CORE, POLL_SECONDS_WHILE_TIMING)
+        if self.ordered_at is not None:
+            seconds *= SHORTEST_POLL_SECONDS / POLL_SECONDS_WHILE_TIMING
+        return min(seconds, LONGEST_POLL_SECONDS)
 
     def _has_stalled(self, stepped_at: float) -> bool:
         dates = [event["date"] for event in self.command.events.of_kind("sent to the cpu")]

@@ -18,8 +18,6 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import psutil
-
 from devicebench.commands.gatekeeper import Gatekeeper
 from devicebench.commands.hook.devicebench_hook import log
 from devicebench.commands.orders import Orders
@@ -28,6 +26,8 @@ from devicebench.devices.processes import (
     PR_SET_PDEATHSIG,
     adopt_orphans,
     die_with_parent,
+    end_descendants,
+    kill_descendants,
     set_process_option,
     shell_status,
 )
@@ -132,18 +132,11 @@ def _end_as_an_orphan(*_: object) -> None:
 
 
 def _kill_descendants(group: int | None) -> None:
-    """Kill and reap until none is left. As a subreaper, this process inherits those whose parents have died."""
-    descendants = psutil.Process().children(recursive=True)
     if group and sys.platform != "linux":  # Without a subreaper, only their process group leads to the orphans.
+        kill_descendants()
         with suppress(OSError):
             os.killpg(group, signal.SIGKILL)
-    while descendants:
-        for process in descendants:
-            with suppress(psutil.Error):
-                process.kill()
-        with suppress(ChildProcessError):
-            os.wait()
-        descendants = psutil.Process().children(recursive=True)
+    end_descendants()
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import repeat
 from pathlib import Path
+from statistics import median_low
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -160,7 +161,7 @@ class _Reader:
             return self.options.size
         if len(sizes) == 1 and max(sizes[0]) <= MAX_KEPT_SIDE:
             return sizes[0]
-        side = min(_median(short_sides), MAX_DEFAULT_SIDE)
+        side = min(median_low(short_sides.elements()), MAX_DEFAULT_SIDE)
         self.raw.notes.append(f"Images were scaled and cropped to {side} x {side}; the dataset's size key sets that.")
         return side, side
 
@@ -233,10 +234,3 @@ def _reason(error: Exception) -> str:
     if isinstance(error, UnidentifiedImageError):
         return "not an image in a format that Pillow reads"
     return getattr(error, "strerror", None) or str(error)
-
-
-def _median(counts: Counter[int]) -> int:
-    """Return the lower median of the counted values, without listing them all."""
-    values = sorted(counts)
-    running_totals = np.cumsum([counts[value] for value in values])
-    return values[int(np.searchsorted(running_totals, counts.total() / 2))]

@@ -16,18 +16,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-import psutil
-
 from devicebench.devices import fork_pages
 from devicebench.devices.fork_client import STARTED
 from devicebench.devices.fork_job import QuickExit, adopt
 from devicebench.devices.fork_servers import READY
-from devicebench.devices.processes import adopt_orphans, die_with_parent, freeze_imports
+from devicebench.devices.processes import (
+    adopt_orphans,
+    die_with_parent,
+    end_descendants,
+    freeze_imports,
+    kill_descendants,
+)
 
 GPU_FILES = ("/dev/nvidia", "/dev/dxg", "/dev/kfd")
 """The files that a process holds open once it has initialised NVIDIA's driver, that under WSL, or AMD's."""
-SHORT_TIMING = "time_cell.py"
-"""The job that needs none of the server's pages beforehand: it reports no memory, and warms up before it is timed."""
+REPORT_NO_MEMORY = ("prepare.py", "forecast.py", "time_cell.py", "evaluate.py")
+"""The jobs that need not be given the server's pages. What they time, they warm up first."""
 
 
 def main(address: Path, owner: int, modules: list[str]) -> None:
@@ -59,7 +63,7 @@ def main(address: Path, owner: int, modules: list[str]) -> None:
     adopt(request, descriptors, set_by_imports)
     connection.sendall(STARTED)
     connection.close()
-    if Path(sys.argv[0]).name != SHORT_TIMING:
+    if Path(sys.argv[0]).name not in REPORT_NO_MEMORY:
         fork_pages.touch(resident)
     quick_exit.run_script()
 
@@ -130,28 +134,11 @@ def supervise(connection: socket.socket, descriptors: list[int]) -> None:
     threading.Thread(target=kill_when_client_ends, daemon=True).start()
     _, wait_status = os.waitpid(job, 0)
     status = os.waitstatus_to_exitcode(wait_status)
-    end_all_children()
+    end_descendants()
     with suppress(OSError):
         connection.sendall(str(status).encode())
         connection.shutdown(socket.SHUT_WR)
     os._exit(0)
-
-
-def end_all_children() -> None:
-    """Kill and collect this process's children, and the orphans that become its children, until none is left."""
-    with suppress(ChildProcessError):  # Waiting raises this once there are no children.
-        while True:
-            ended, _ = os.waitpid(-1, os.WNOHANG)
-            if not ended:
-                kill_descendants()
-                os.wait()
-
-
-def kill_descendants() -> None:
-    """Kill every process below this one."""
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            process.kill()
 
 
 if __name__ == "__main__":

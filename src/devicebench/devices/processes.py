@@ -32,6 +32,23 @@ def adopt_orphans() -> None:
     set_process_option(PR_SET_CHILD_SUBREAPER, 1)
 
 
+def kill_descendants() -> None:
+    """Kill every process below this one."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def end_descendants() -> None:
+    """Kill and collect this process's children, and the orphans that become its children, until none is left."""
+    with suppress(ChildProcessError):  # Waiting raises this once there are no children.
+        while True:
+            ended, _ = os.waitpid(-1, os.WNOHANG)
+            if not ended:
+                kill_descendants()
+                os.wait()
+
+
 def set_process_option(option: int, value: int) -> None:
     """Call prctl(2), on Linux only."""
     if sys.platform == "linux":

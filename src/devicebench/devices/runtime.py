@@ -14,7 +14,7 @@ from devicebench.config.settings import CONTEXT_MEGABYTES, Device
 from devicebench.devices import diagnosis, hardware, memory
 from devicebench.devices.card_names import refuse_other_card
 from devicebench.devices.precision import fp32_precision, set_fp32_precision, use_full_fp32
-from devicebench.errors import UserError, brief
+from devicebench.errors import UserError, brief, is_out_of_memory
 from devicebench.fast.allocator import return_memory
 from devicebench.fast.stopwatch import clock
 
@@ -178,7 +178,7 @@ def _create_context(name: str, device: torch.device, driver: str | None) -> None
         torch.cuda.set_device(device)
         torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
-        if "out of memory" in str(error):
+        if is_out_of_memory(error):
             raise
         obstacle = diagnosis.build_obstacle(torch.version.cuda, driver)
         if not obstacle:

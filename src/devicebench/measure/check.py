@@ -1,7 +1,6 @@
 """The check of one experiment, which runs on the CPU before any long job."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from torch import nn
 
 from devicebench.data.names import some
 from devicebench.devices.precision import allow_tf32, uses_tf32
-from devicebench.errors import UserError
+from devicebench.errors import UserError, attempt
 from devicebench.fast.python_state import python_state
 from devicebench.measure.check_on_a_card import gpu_problem
 from devicebench.records import ModelCheck
@@ -118,7 +117,7 @@ def _check_training(task: Task, take_passes: Callable[[], Checked]) -> Checked:
         outside_model = [import_file(file).module, *task.data_objects()]
         # The first model and batch may fill caches, which a second model may as well share.
         first_model_signature = model_signature(task.model(seed=0))
-        with suppress(UserError):
+        with attempt(UserError):
             example_batch(task)
 
     state_before = python_state(outside_model)

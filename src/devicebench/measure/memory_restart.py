@@ -3,12 +3,10 @@
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NoReturn
 
-import psutil
-
 from devicebench.config.techniques import first_to_give_way
+from devicebench.devices.processes import kill_descendants
 from devicebench.devices.team import own_rank
 from devicebench.errors import is_out_of_memory
 from devicebench.records import Plan
@@ -50,7 +48,5 @@ def _start_again() -> NoReturn:
 
     Only a new program is rid of the allocators' caches, the loader's workers and the techniques' global settings.
     """
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
+    kill_descendants()
     os.execv(sys.executable, [sys.executable, "-P", *sys.argv])

@@ -1,7 +1,6 @@
 """The tuner for serving at one batch size. Each technique is checked against the eager model, and most are timed."""
 
 import time
-from statistics import median
 
 from devicebench.config.settings import Device
 from devicebench.config.techniques import SERVING_TECHNIQUES, Chosen, NotApplicable, Technique
@@ -9,12 +8,22 @@ from devicebench.devices import memory
 from devicebench.measure.requests import Requests
 from devicebench.measure.server import MakeServer, Server
 from devicebench.measure.serving_verifier import ServingVerifier
-from devicebench.measure.tuner import HALF_PRECISIONS, Tuner, time_alternately
+from devicebench.measure.tuner import HALF_PRECISIONS, Tuner
+from devicebench.measure.tuning_trials import time_alone, time_ratio
 from devicebench.tasks.workload import Workload
 
-TURN_SECONDS = 0.02
-"""The time for which requests are timed in one go, which is called a turn."""
-LEAST_TURNS, MOST_TURNS = 2, 7
+TRIAL_SECONDS = 0.5
+
+
+class Answering:
+    """A server in a trial. Its step is one pass through all requests, and the first warms it up."""
+
+    def __init__(self, requests: Requests, server: Server) -> None:
+        self._requests, self._server = requests, server
+        self.step_seconds = self.time(1)
+
+    def time(self, steps: int) -> float:
+        return sum(self._requests.latencies(self._server, steps)) / steps
 
 
 class ServingTuner(Tuner[Server]):
@@ -48,34 +57,13 @@ class ServingTuner(Tuner[Server]):
         techniques = challenger.techniques
         if is_timed:
             if self.work.has_small_model:
-                ratio = time_ratio(self.requests, challenger, self.make_server(self.plan.techniques))
+                ratio = time_ratio(Answering(self.requests, challenger), self._holder(), TRIAL_SECONDS)
             else:
-                seconds = time_alone(self.requests, challenger)
+                seconds = time_alone(Answering(self.requests, challenger), TRIAL_SECONDS)
                 del challenger  # Two servers might not fit in memory.
-                ratio = seconds / time_alone(self.requests, self.make_server(self.plan.techniques))
+                ratio = seconds / time_alone(self._holder(), TRIAL_SECONDS)
             self._refuse_unless_fast_enough(technique, ratio)
         self.plan.techniques = techniques
 
-
-def time_ratio(requests: Requests, challenger: Server, holder: Server) -> float:
-    """Return the challenger's time over the holder's."""
-    passes, turns = _passes_and_turns(requests, holder)
-    times = time_alternately(
-        lambda: sum(requests.latencies(challenger, passes)), lambda: sum(requests.latencies(holder, passes)), turns
-    )
-    return times.ratio
-
-
-def time_alone(requests: Requests, server: Server) -> float:
-    """Return the time of one pass through all requests, where there is no room for a second server."""
-    passes, turns = _passes_and_turns(requests, server)
-    turn_seconds = [sum(requests.latencies(server, passes)) for _ in range(turns)]
-    return median(turn_seconds) / passes
-
-
-def _passes_and_turns(requests: Requests, server: Server) -> tuple[int, int]:
-    """Warm the server up. Return the passes through all requests that make a turn, and the number of turns."""
-    pass_seconds = sum(requests.latencies(server))
-    passes = max(1, round(TURN_SECONDS / pass_seconds))
-    passes_in_a_second = round(1 / pass_seconds)
-    return passes, max(LEAST_TURNS, min(MOST_TURNS, passes_in_a_second))
+    def _holder(self) -> Answering:
+        return Answering(self.requests, self.make_server(self.plan.techniques))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from devicebench.config.settings import Device
 from devicebench.config.techniques import TECHNIQUES, Chosen, Effect, Need, NotApplicable, Technique, that_change
 from devicebench.devices import hardware, memory
-from devicebench.errors import UserError
+from devicebench.errors import UserError, attempt
 from devicebench.fast.source import BatchSource
 from devicebench.fast.stopwatch import clock
 from devicebench.measure import compiling
@@ -179,7 +179,7 @@ class TrainingTuner(Tuner[list[str]]):
         """
         if is_bounded(self.work):
             predictor = self.work.predictor(contender.step.model, contender.step.techniques)
-            with suppress(UserError):  # Only a lack of memory is the technique's fault.
+            with attempt(UserError):  # Only a lack of memory is the technique's fault.
                 predictor.scores(predictor.sample(predictor.batch_size))
 
     def _hold(self, contender: Contender) -> None:

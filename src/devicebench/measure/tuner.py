@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from statistics import median
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from devicebench.config.settings import Device
 from devicebench.config.techniques import Chosen, Effect, Need, NotApplicable, Technique, that_change, why_dropped
@@ -128,22 +127,3 @@ class Tuner(ABC, Generic[Verified]):
 def without_half_precision(techniques: Sequence[str]) -> list[str]:
     """Return the techniques that leave the precision alone. These can be verified strictly, and 16 bits cannot."""
     return [name for name in techniques if name not in HALF_PRECISIONS]
-
-
-class TrialTimes(NamedTuple):
-    """The medians over a trial's turns. The challenger has the new technique, and the holder lacks it."""
-
-    ratio: float
-    """The challenger's time over the holder's."""
-    challenger_seconds: float
-    holder_seconds: float
-
-
-def time_alternately(time_challenger: Callable[[], float], time_holder: Callable[[], float], turns: int) -> TrialTimes:
-    """Time the challenger and the holder in turns that alternate, so that the machine's drift cancels."""
-    challenger_seconds, holder_seconds, ratios = [], [], []
-    for _ in range(turns):
-        challenger_seconds.append(time_challenger())
-        holder_seconds.append(time_holder())
-        ratios.append(challenger_seconds[-1] / holder_seconds[-1])
-    return TrialTimes(median(ratios), median(challenger_seconds), median(holder_seconds))

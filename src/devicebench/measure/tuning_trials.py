@@ -1,19 +1,29 @@
-"""The trials in which tuning times training steps against each other. A turn is some steps that are timed together."""
+"""The trials in which tuning times two ways against each other. A turn is some steps that are timed together."""
 
 import time
 from functools import partial
 from statistics import median
+from typing import Protocol
 
 from devicebench.fast import TrainStep
 from devicebench.fast.source import BatchSource
 from devicebench.fast.stopwatch import clock
 from devicebench.measure.step_timer import endless_batches, time_steps
-from devicebench.measure.tuner import time_alternately
 
 LEAST_TURNS, MOST_TURNS = 3, 7
 TURN_SECONDS = 0.04
 MOST_STEPS_PER_TURN = 50
 LOADED_BATCHES = 4
+
+
+class Side(Protocol):
+    """A side in a trial: a training step, or a server of requests."""
+
+    step_seconds: float
+    """The latest time of one step, or of one pass through the requests."""
+
+    def time(self, steps: int) -> float:
+        """Take so many steps, and return the seconds for each."""
 
 
 class Contender:
@@ -33,23 +43,22 @@ class Contender:
         return time_steps(self.step, batches, steps, partial(clock, self.step.device)).seconds / steps
 
 
-def time_ratio(challenger: Contender, holder: Contender, seconds: float) -> float:
-    """Return the challenger's step time over the holder's, from a trial of about so many seconds."""
+def time_ratio(challenger: Side, holder: Side, seconds: float) -> float:
+    """Return the challenger's time over the holder's, from about so many seconds. Turns alternate, so drift cancels."""
     steps, turns = _steps_and_turns(holder, seconds)
-    times = time_alternately(partial(challenger.time, steps), partial(holder.time, steps), turns)
-    challenger.step_seconds = times.challenger_seconds
-    holder.step_seconds = times.holder_seconds
-    return times.ratio
+    pairs = [(challenger.time(steps), holder.time(steps)) for _ in range(turns)]
+    challenger.step_seconds, holder.step_seconds = map(median, zip(*pairs, strict=True))
+    return median(ours / theirs for ours, theirs in pairs)
 
 
-def time_alone(contender: Contender, seconds: float) -> float:
+def time_alone(contender: Side, seconds: float) -> float:
     """Return a contender's step time, where there is no room for another to take turns with."""
     steps, turns = _steps_and_turns(contender, seconds)
     contender.step_seconds = median(contender.time(steps) for _ in range(turns))
     return contender.step_seconds
 
 
-def _steps_and_turns(contender: Contender, seconds: float) -> tuple[int, int]:
+def _steps_and_turns(contender: Side, seconds: float) -> tuple[int, int]:
     """Return the steps of a turn, and the number of turns that each of two contenders has time for."""
     steps = round(TURN_SECONDS / contender.step_seconds)
     steps = max(1, min(MOST_STEPS_PER_TURN, steps))

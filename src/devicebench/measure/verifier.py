@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import nn
 
 from devicebench.config.techniques import TECHNIQUES, Effect
 from devicebench.devices.runtime import without_tf32
+from devicebench.errors import attempt
 from devicebench.fast import Batch, TrainStep
 from devicebench.fast.fused import STOCK
 from devicebench.fast.graph import REHEARSALS
@@ -35,7 +36,7 @@ from devicebench.measure.step_errors import (
     starting_pieces,
 )
 from devicebench.measure.tuner import HALF_PRECISIONS, without_half_precision
-from devicebench.tasks.modes import dropout_layers_off, only_statistics_on
+from devicebench.tasks.modes import dropout_layers_off, is_random, only_statistics_on
 from devicebench.tasks.task import spread_over
 from devicebench.tasks.workload import Workload
 
@@ -176,15 +177,14 @@ class Verifier:
         model = work.model(seed=0)
         model.to(work.device)
 
-        def loss_with(seed: int) -> float:
+        def loss() -> float:
             batch = source.decode(to_device(source.examples()[0].tensors, work.device), torch.contiguous_format)
-            seed_everything(seed)
             return work.task.loss(model, batch).item()
 
         for set_mode in (dropout_layers_off, only_statistics_on):
             set_mode(model)
-            with suppress(Exception), torch.no_grad():  # A loss may work in training mode alone.
-                if math.isclose(loss_with(seed=0), loss_with(seed=1), rel_tol=1e-6):
+            with attempt(Exception), torch.no_grad():  # A loss may work in training mode alone.
+                if not is_random(loss):
                     return set_mode
         return dropout_layers_off
 

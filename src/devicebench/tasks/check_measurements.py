@@ -13,10 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from devicebench.devices.precision import CoarsestRounding
 from devicebench.errors import attempt
 from devicebench.fast.nested import copied
-from devicebench.fast.randomness import seed_everything
 from devicebench.records import ModelCheck
 from devicebench.tasks.example import CPU, Example, batch_of, example_batch, held_out_batch, parts_of
-from devicebench.tasks.modes import DROPOUT, NORMS, steady_training_mode
+from devicebench.tasks.modes import DROPOUT, NORMS, is_random, steady_training_mode
 from devicebench.tasks.predict import Predictor
 from devicebench.tasks.task import Task
 
@@ -153,12 +152,7 @@ def _gradient_norm(model: nn.Module) -> float:
 
 def _is_loss_random(task: Task, model: nn.Module, example: Example) -> bool:
     """Return whether two seeds give the same batch different losses."""
-    losses = set()
-    for seed in range(2):
-        seed_everything(seed)
-        loss = task.loss(model, copied(example.decoded)).item()
-        losses.add(repr(loss))  # They are compared as text, since NaN is not equal to itself.
-    return len(losses) > 1
+    return is_random(lambda: task.loss(model, copied(example.decoded)).item())
 
 
 def _generates(task: Task, model: nn.Module) -> bool:

@@ -5,7 +5,7 @@ A checkpoint may hold several sets of weights. Each is known by the prefix that 
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -113,7 +113,7 @@ def _rank(prefix: str, weights: Mapping[str, Any], expected: Mapping[str, Any]) 
     """Return a key that sorts the best set first: most right shapes, most names, a usual key, and no average."""
     right_shapes = 0
     for name, value in weights.items():
-        if _shape(value) == _shape(expected[name]):
+        if getattr(value, "shape", None) == getattr(expected[name], "shape", None):
             right_shapes += 1
     top_key = prefix.partition(".")[0]
     place_among_usual = len(USUAL_KEYS)
@@ -166,10 +166,3 @@ def _branch(key: str, prefix: str) -> str:
         if part != prefix_part:
             return ".".join(parts[: index + 1])
     return parts[0]
-
-
-def _shape(value: Any) -> Collection[int] | None:
-    """Return a tensor's shape, or None for any other value."""
-    if torch.is_tensor(value):
-        return value.shape
-    return None

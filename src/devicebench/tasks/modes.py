@@ -1,10 +1,13 @@
 """Modes between `train()` and `eval()`, for passes that must be repeatable or leave no trace."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+
+from devicebench.fast.randomness import seed_everything
 
 DROPOUT = nn.modules.dropout._DropoutNd
 NORMS = nn.modules.batchnorm._NormBase
@@ -42,3 +45,12 @@ def only_statistics_on(model: nn.Module) -> None:
     for module in model.modules():
         if not isinstance(module, NORMS | nn.RNNBase):
             module.training = False
+
+
+def is_random(loss: Callable[[], float]) -> bool:
+    """Return whether two seeds give losses that differ by more than rounding."""
+    losses = []
+    for seed in range(2):
+        seed_everything(seed)
+        losses.append(loss())
+    return not all(map(math.isnan, losses)) and not math.isclose(*losses, rel_tol=1e-6)
