@@ -224,7 +224,8 @@ def main() -> None:
         name for name, recipe in RECIPES.items() if "dataset" in recipe or file_of(recipe, options.data).exists()
     ]
     tf32 = options.tf32 and options.device == "cuda"
-    recipes = [with_paths(RECIPES[name], options.data) | {"tf32": tf32} for name in options.models or possible]
+    precision = {"tf32": True} if tf32 else {}
+    recipes = [with_paths(RECIPES[name], options.data) | precision for name in options.models or possible]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiler"  # Set-up times are cold ones.
         settings = {

@@ -1,4 +1,6 @@
+import random
 import weakref
+from statistics import median
 from types import SimpleNamespace
 
 import pytest
@@ -64,6 +66,23 @@ def test_a_trial_gives_the_challengers_time_over_the_holders():
         return SimpleNamespace(step_seconds=seconds, time=lambda steps: seconds)
 
     assert time_ratio(taking(0.01), taking(0.04), seconds=1) == 0.25
+
+
+@pytest.mark.parametrize(("true_ratio", "usual_turns"), [(0.95, range(12, 31)), (0.6, [7]), (1.4, [7])])
+def test_a_close_trial_goes_on_until_it_is_clear(true_ratio, usual_turns):
+    noise, turns, verdicts = random.Random(0), [], []
+
+    def taking(seconds):
+        def time(steps):
+            turns[-1] += 0.5
+            return seconds * noise.lognormvariate(0, 0.05)
+
+        return SimpleNamespace(step_seconds=seconds, time=time)
+
+    for _ in range(200):
+        turns.append(0)
+        verdicts.append(time_ratio(taking(0.01 * true_ratio), taking(0.01), seconds=10) < 0.98)
+    assert verdicts.count(true_ratio < 1) >= 186 and median(turns) in usual_turns
 
 
 def test_the_budget_follows_the_projected_run_and_not_the_time_limit(project, monkeypatch):

@@ -29,7 +29,6 @@ class Answering:
 class ServingTuner(Tuner[Server]):
     """A tuner of the server for some requests. It starts no trial once `budget_seconds` have passed."""
 
-    least_gain = 0.03
     timed_unit = "a request"
 
     def __init__(

@@ -31,7 +31,6 @@ LEAST_LOADING_SHARE = 0.05
 class TrainingTuner(Tuner[list[str]]):
     """A tuner of a workload's training step, at a batch size that may be smaller than the run's."""
 
-    least_gain = 0.02
     timed_unit = "a step"
     fatal_errors = (UserError,)
 

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from devicebench.config.settings import Device
 from devicebench.config.techniques import Chosen, Effect, Need, NotApplicable, Technique, that_change, why_dropped
+from devicebench.measure.tuning_trials import LEAST_GAIN
 from devicebench.records import Plan
 from devicebench.tasks.workload import Workload
 
@@ -22,8 +23,6 @@ class Tuner(ABC, Generic[Verified]):
     The verifier gets the names of the techniques so far, followed by a new one, and raises if that changes the result.
     """
 
-    least_gain: float
-    """The share of the time by which a trial must show a difference."""
     timed_unit: str
     """The thing that a trial times, as in "a step"."""
     fatal_errors: tuple[type[Exception], ...] = ()
@@ -117,9 +116,9 @@ class Tuner(ABC, Generic[Verified]):
 
     def _refuse_unless_fast_enough(self, technique: Technique, ratio: float) -> None:
         """Raise NotApplicable if a technique has lost its trial. `ratio` is the time with it over the time without."""
-        highest_ratio = 1 - self.least_gain
+        highest_ratio = 1 - LEAST_GAIN
         if technique.chosen is Chosen.UNLESS_SLOWER:
-            highest_ratio = 1 + self.least_gain
+            highest_ratio = 1 + LEAST_GAIN
         if ratio > highest_ratio:
             raise NotApplicable(f"{self.timed_unit} took {ratio:.0%} of the time without it")
 

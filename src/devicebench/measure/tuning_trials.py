@@ -1,8 +1,9 @@
 """The trials in which tuning times two ways against each other. A turn is some steps that are timed together."""
 
+import math
 import time
 from functools import partial
-from statistics import median
+from statistics import median, quantiles
 from typing import Protocol
 
 from devicebench.fast import TrainStep
@@ -10,7 +11,11 @@ from devicebench.fast.source import BatchSource
 from devicebench.fast.stopwatch import clock
 from devicebench.measure.step_timer import endless_batches, time_steps
 
-LEAST_TURNS, MOST_TURNS = 3, 7
+LEAST_GAIN = 0.02
+"""The share of the time by which a trial must show a difference."""
+NOTCH = 2.0
+"""The factor that makes a median's margin of error from the quartiles' distance, a little more than in a box plot."""
+LEAST_TURNS, USUAL_TURNS, MOST_TURNS = 3, 7, 30
 TURN_SECONDS = 0.04
 MOST_STEPS_PER_TURN = 50
 LOADED_BATCHES = 4
@@ -44,26 +49,40 @@ class Contender:
 
 
 def time_ratio(challenger: Side, holder: Side, seconds: float) -> float:
-    """Return the challenger's time over the holder's, from about so many seconds. Turns alternate, so drift cancels."""
-    steps, turns = _steps_and_turns(holder, seconds)
-    pairs = [(challenger.time(steps), holder.time(steps)) for _ in range(turns)]
+    """Return the challenger's time over the holder's, from at most about so many seconds.
+
+    Turns alternate, so that drift cancels. A close trial goes on, since a wrong choice costs the whole run.
+    """
+    steps, turns = _steps_and_turns(holder, seconds, MOST_TURNS)
+    pairs: list[tuple[float, float]] = []
+    ratios: list[float] = []
+    while len(pairs) < turns and (len(pairs) < USUAL_TURNS or _is_close(ratios)):
+        pairs.append((challenger.time(steps), holder.time(steps)))
+        ratios.append(pairs[-1][0] / pairs[-1][1])
     challenger.step_seconds, holder.step_seconds = map(median, zip(*pairs, strict=True))
-    return median(ours / theirs for ours, theirs in pairs)
+    return median(ratios)
+
+
+def _is_close(ratios: list[float]) -> bool:
+    """Return whether more turns might still show a gain or a loss to be none, or no difference to be one."""
+    low, middle, high = quantiles(ratios)
+    error = NOTCH * (high - low) / math.sqrt(len(ratios))
+    return abs(abs(middle - 1) - LEAST_GAIN) < error
 
 
 def time_alone(contender: Side, seconds: float) -> float:
     """Return a contender's step time, where there is no room for another to take turns with."""
-    steps, turns = _steps_and_turns(contender, seconds)
+    steps, turns = _steps_and_turns(contender, seconds, USUAL_TURNS)
     contender.step_seconds = median(contender.time(steps) for _ in range(turns))
     return contender.step_seconds
 
 
-def _steps_and_turns(contender: Side, seconds: float) -> tuple[int, int]:
+def _steps_and_turns(contender: Side, seconds: float, most_turns: int) -> tuple[int, int]:
     """Return the steps of a turn, and the number of turns that each of two contenders has time for."""
     steps = round(TURN_SECONDS / contender.step_seconds)
     steps = max(1, min(MOST_STEPS_PER_TURN, steps))
     turns = int(seconds / (2 * steps * contender.step_seconds))
-    return steps, max(LEAST_TURNS, min(MOST_TURNS, turns))
+    return steps, max(LEAST_TURNS, min(most_turns, turns))
 
 
 def loading_seconds(source: BatchSource) -> float:
