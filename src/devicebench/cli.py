@@ -1,6 +1,7 @@
 """The `devicebench` command, for people who installed the package and have no clone."""
 
 import argparse
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -22,7 +23,9 @@ def main(arguments: list[str] | None = None) -> int:
         if arguments[:1] == ["run"]:  # Before argparse, which would claim --help.
             run(arguments[1:])
         if arguments[:1] == ["time"]:
-            _start_snakemake(pipeline_arguments(arguments[1:]))
+            # A new program takes the script's words, which may hold a secret, out of the list of processes.
+            program = [sys.executable, "-P", "-m", "devicebench.cli", "run"]
+            os.execv(sys.executable, [*program, *pipeline_arguments(arguments[1:])])
         parsed = _parser().parse_args(arguments)
         if parsed.command == "init":
             return init(parsed.folder)
@@ -64,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def run(arguments: list[str]) -> None:
+def run(arguments: list[str]) -> NoReturn:
     if not is_writable(Path(".snakemake")) and not {"-d", "--directory"} & {
         word.partition("=")[0] for word in arguments
     }:
@@ -83,10 +86,6 @@ def run(arguments: list[str]) -> None:
         read_yaml(path, TextKeeper)
         if encoding_of(path).lower() not in ("utf-8", "utf-8-sig"):
             arguments = [_with_file_replaced(argument, path) for argument in arguments]
-    _start_snakemake(arguments)
-
-
-def _start_snakemake(arguments: list[str]) -> NoReturn:
     run_snakemake(["--snakefile", str(PIPELINE / "Snakefile"), *arguments])
 
 
@@ -116,3 +115,7 @@ def init(folder: Path) -> int:
         print(f"Wrote {target}")
     print("Edit study.yaml, then: devicebench run --cores 4 --configfile study.yaml")
     return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -61,14 +61,15 @@ def size_of(row: Any) -> int:
     """Return the numbers, pixels and characters in a row or a batch, by which the largest is found."""
     if isinstance(row, Number):
         return 1
-    if isinstance(row, str) or (isinstance(row, list) and row and isinstance(row[0], Number)):
+    if isinstance(row, str) or (isinstance(row, list) and set(map(type, row)) <= {int, float}):
         return len(row)
     if isinstance(row, list | tuple):
         return sum(map(size_of, row))
     if isinstance(row, Mapping):
         return sum(map(size_of, row.values()))
     if dataclasses.is_dataclass(row):
-        return sum(size_of(getattr(row, field.name, None)) for field in dataclasses.fields(row))
+        fields = {field.name: getattr(row, field.name, None) for field in dataclasses.fields(row)}
+        return size_of({**fields, **getattr(row, "__dict__", {})})
     if hasattr(row, "shape"):
         return math.prod(row.shape)
     if hasattr(row, "getbands"):  # It is one of Pillow's images.

@@ -37,7 +37,18 @@ def assert_same_layer(layer, technique, x):
 def test_a_small_convolution_keeps_its_values_gradients_and_layout(size, kernel, stride, padding, bias, ours, theirs):
     if all(side + 2 * pad >= length for side, pad, length in zip(size, padding, kernel, strict=True)):
         conv = nn.Conv2d(2, 3, kernel, stride, padding, bias=bias).to(memory_format=ours)
-        assert_same_layer(conv, "small_conv", torch.randn(5, 2, *size).contiguous(memory_format=theirs))
+        is_used = assert_same_layer(conv, "small_conv", torch.randn(5, 2, *size).contiguous(memory_format=theirs))
+        assert is_used == (taps_of(conv, *size) is not None)
+
+
+def test_a_small_convolution_follows_a_changed_stride():
+    conv, x = nn.Conv2d(2, 3, 3, padding=1), torch.randn(5, 2, 2, 2)
+    rewrites = Rewrites(conv, ["small_conv"])
+    for conv.stride in [(1, 1), (2, 2)]:
+        with rewrites:
+            ours = conv(x)
+        torch.testing.assert_close(ours, conv(x))
+    rewrites.refuse_unused()
 
 
 @pytest.mark.parametrize(

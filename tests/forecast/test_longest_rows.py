@@ -33,8 +33,9 @@ class Row:
         lambda size: {"sound": np.zeros(size)},
         lambda size: {"input_ids": [7] * size},
         lambda size: ["word"] * size,
+        lambda size: [3, torch.zeros(size)],
     ],
-    ids=["dataclass", "image", "array", "tokens", "words"],
+    ids=["dataclass", "image", "array", "tokens", "words", "a label first"],
 )
 def test_the_largest_row_is_found_whatever_it_is_made_of(row_of):
     rows = [row_of(size) for size in (1200, 1100, 1300, 1900, 1000, 1400)]

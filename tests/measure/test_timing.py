@@ -25,6 +25,7 @@ from devicebench.results.collect import collect
 from devicebench.results.comparison import comparisons
 from devicebench.results.gate import Outcome, Thresholds, gate
 from devicebench.results.merge import merge
+from devicebench.results.runs import timing_disturbances
 from devicebench.results.tables import tables
 from devicebench.study.devices import Host
 from devicebench.study.prune import prune
@@ -131,6 +132,15 @@ def test_only_the_default_budget_also_limits_the_number_of_timings(project):
         found = planned("a2", "b1", budget=timing.budget_seconds)
         Planner(found, Machine(noise=0.5, cost=0.25).take, timing.most_timings).spend()
         assert sum(len(each.timings) for each in found.cells) == expected
+
+
+@pytest.mark.parametrize(("other_cores", "is_disturbed"), [(0.3, False), (0.5, True)])
+def test_a_brief_timing_sees_a_neighbour_by_its_warm_up_too(other_cores, is_disturbed):
+    (records,) = planned("a2").cells
+    noise = Noise(core_seconds=4 * 0.16, other_seconds=other_cores * 0.16)
+    brief = {"seconds": 0.1, "watched_seconds": 0.16, "noises": [noise]}
+    timing = Machine().take(records, 0, 1).model_copy(update=brief)
+    assert timing_disturbances(timing, records.runs[0]) == ["other processes used 0.5 of its 4 cores"] * is_disturbed
 
 
 def test_the_suggested_budget_usually_settles_it():
@@ -320,7 +330,7 @@ def test_a_timing_ends_with_its_job_or_its_time(tmp_path):
     script, log = tmp_path / "sleep.py", tmp_path / "log"
     script.write_text("import os, time; print(os.getpid(), flush=True); time.sleep(200)")
     with serving([]) as start, pytest.raises(subprocess.TimeoutExpired):
-        start([script], 1, timeout=0.01)
+        start([script], 1, timeout=-1)  # Its deadline has just passed.
     log.write_text("")
     program = "from devicebench.devices.fork_servers import serving\nwith serving([]) as start: "
     program += f"start([{str(script)!r}], 1, stdout=open({str(log)!r}, 'w'))"

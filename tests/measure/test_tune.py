@@ -9,7 +9,7 @@ from torch import nn
 from devicebench.fast import Batches, graph, step
 from devicebench.fast.nested import shapes
 from devicebench.fast.updates import Updates
-from devicebench.measure import training_tuner, tune
+from devicebench.measure import training_tuner, tune, tuning_trials
 from devicebench.measure.step_errors import Differs
 from devicebench.measure.tuning_trials import time_ratio
 from devicebench.measure.verifier import Verifier
@@ -99,6 +99,18 @@ def test_a_cpu_gets_loader_workers_only_where_loading_matters(project, monkeypat
     monkeypatch.setattr("devicebench.measure.training_tuner.RESIDENT_SHARE", 0)
     study = project.write({"task": "task.py", "epochs": 10**6, "tune_budget": 60}, modes=["tuned"]).ready()
     assert ("prefetch" in Plan.read(study.layout.plan(study.cells[0].folder)).techniques) == kept
+
+
+def test_a_loaders_time_leaves_out_its_start(monkeypatch):
+    now = [0.0]
+
+    def steps(start, stop):
+        for number in range(start, stop):
+            now[0] += 0.5 if number else 100
+            yield
+
+    monkeypatch.setattr(tuning_trials, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    assert tuning_trials.loading_seconds(SimpleNamespace(steps=steps)) == 0.5
 
 
 def test_a_pinned_plan_is_used_as_far_as_it_applies(project):

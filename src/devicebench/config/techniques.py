@@ -168,6 +168,7 @@ _ROWS = [
         "large linear layers run as 1 x 1 convolutions, whose library is the faster one on AMD's CPUs",
         Chosen.IF_FASTER,
         kinds=("cpu",),
+        needs=(Need.FIXED_SHAPES,),  # That library builds a kernel for each shape, which a trial would not see.
         changes=(Effect.FORWARD,),
         excludes=("bf16", "fp16"),  # In 16 bits both go to that library.
     ),

@@ -106,7 +106,7 @@ def call_tied_to_us(command: Sequence[str], timeout: float | None = None, **opti
     with subprocess.Popen(command, preexec_fn=partial(die_with_parent, os.getpid()), **options) as child:
         try:
             # With a time limit subprocess polls, which disturbs a timed child and notices its end late.
-            return int(psutil.Process(child.pid).wait(timeout))
+            return int(psutil.Process(child.pid).wait(timeout and max(0.0, timeout)))
         except psutil.TimeoutExpired as expired:
             raise subprocess.TimeoutExpired(command, expired.seconds) from None
         finally:

@@ -5,6 +5,7 @@ planes (real, imaginary, and their sum), which makes a complex product three rea
 """
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -36,8 +37,8 @@ class FourierConvolutions:
     """A runner of one model's convolutions: as products of spectra where that pays, and otherwise directly."""
 
     def __init__(self) -> None:
-        self._chosen: dict[tuple[nn.Conv2d, int, int], Transforms | None] = {}
-        """The transforms for each layer, height and width. None stands for the direct convolution."""
+        self._chosen: dict[Hashable, Transforms | None] = {}
+        """The transforms for each layer and geometry. None stands for the direct convolution."""
         self._room_bytes = MOST_KEPT_BYTES
 
     @property
@@ -49,7 +50,7 @@ class FourierConvolutions:
         """Return the layer's output, as `Conv2d._conv_forward` does."""
         is_full_precision = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type)
         if x.ndim == 4 and len(x) and is_full_precision and weight.shape[2:] == conv.kernel_size:
-            key = conv, x.shape[2], x.shape[3]
+            key = geometry_of(conv, x)
             if key not in self._chosen:
                 self._chosen[key] = self._choose(conv, x)
             transforms = self._chosen[key]
@@ -70,6 +71,11 @@ class FourierConvolutions:
             return None
         self._room_bytes -= needed_bytes
         return Transforms(*(matrix.to(x) for matrix in transforms))
+
+
+def geometry_of(conv: nn.Conv2d, x: torch.Tensor) -> Hashable:
+    """Return all that decides which pixels a layer joins. A model may change it between two calls."""
+    return conv, x.shape[2:], repr((conv.kernel_size, conv.stride, conv.padding, conv.dilation))
 
 
 def convolved(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, transforms: Transforms) -> torch.Tensor:

@@ -4,7 +4,7 @@ The model's own `forward` methods and hooks all keep running. Only `nn.Sequentia
 convolutions and linear layers are replaced, and only while a `Rewrites` is entered.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from devicebench.config.techniques import NotApplicable
-from devicebench.fast.fourier import FourierConvolutions
+from devicebench.fast.fourier import FourierConvolutions, geometry_of
 from devicebench.fast.products import convolution_as_product, linear_as_convolution, suits_a_convolution, taps_of
 
 REWRITES = ("small_conv", "pool_first", "fourier_conv", "pad_channels", "linear_as_conv")
@@ -40,7 +40,7 @@ class Rewrites:
         self._names = {name for name in REWRITES if name in techniques}
         self._used: set[str] = set()
         self._fourier = FourierConvolutions()
-        self._taps: dict[tuple[nn.Conv2d, int, int], torch.Tensor | None] = {}
+        self._taps: dict[Hashable, torch.Tensor | None] = {}
         self._replacements: list[tuple[nn.Module, str, Callable[..., Any]]] = []
         modules: list[Any] = list(model.modules())
         rewrites_sequences = "pool_first" in self._names or "pad_channels" in self._names
@@ -72,9 +72,9 @@ class Rewrites:
     def _convolve(self, conv: nn.Conv2d, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         """Return what `Conv2d._conv_forward` does."""
         if "small_conv" in self._names and x.ndim == 4 and weight.shape[2:] == conv.kernel_size:
-            key = conv, x.shape[2], x.shape[3]
+            key = geometry_of(conv, x)
             if key not in self._taps:
-                self._taps[key] = taps_of(*key)
+                self._taps[key] = taps_of(conv, *x.shape[2:])
             taps = self._taps[key]
             if taps is not None:
                 self._used.add("small_conv")

@@ -96,7 +96,7 @@ class TrainingTuner(Tuner[list[str]]):
             self._refuse_unless_compiling_may_pay()
             self._add_by_trial(technique)
         elif self._has_time_for_a_trial():
-            if technique.name == "prefetch" and not self.work.runtime.is_accelerator:
+            if technique.name == "prefetch":
                 self._refuse_unless_loading_matters()
             self._add_by_trial(technique)
         elif technique.chosen is Chosen.UNLESS_SLOWER:
@@ -141,6 +141,8 @@ class TrainingTuner(Tuner[list[str]]):
 
     def _refuse_unless_loading_matters(self) -> None:
         """On a CPU, workers take the step's own cores. A trial is too short to show it, as they load between turns."""
+        if self.work.runtime.is_accelerator or self.work.experiment.workers:  # The user may know of a rare slow batch.
+            return
         share = loading_seconds(self._source(self.plan.techniques)) / self._estimated_step_seconds()
         if share < LEAST_LOADING_SHARE:
             raise NotApplicable(f"loading takes only {share:.1%} of a step")

@@ -58,7 +58,7 @@ def run_snakemake(words: list[str]) -> NoReturn:
 
     cli.print = print_the_rest
     logger.addFilter(lambda record: not str(record.msg).startswith(OPENING_LINES))
-    sys.argv = ["snakemake", *words]  # It logs these, and a script's own words may hold a secret.
+    sys.argv = ["snakemake", *words]
     sys.exit(cli.main())
 
 

@@ -9,7 +9,6 @@ from devicebench.records.forecast import Change, Forecast, Range
 ALIKE = 1.05
 """The ratio of two times up to which they count as the same."""
 LEAST_GAIN_OF_TWICE_THE_CARDS = 1.5
-"""The share of the cheapest card's cost below which a card that needs a change is named."""
 
 
 def lead(fast: Forecast, slow: Forecast) -> Range:

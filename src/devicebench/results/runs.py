@@ -11,6 +11,8 @@ BUSY_SHARE = 0.1
 STEAL_SHARE = 0.05
 LEAST_SECONDS = 0.1
 """The kernel counts in hundredths of a second, so less than this may be rounding."""
+LEAST_SHARE_OF_A_TIMING = 0.4
+"""The same for a timing that is too short for that. A false alarm there costs only one more timing."""
 
 
 class TargetHit(NamedTuple):
@@ -137,7 +139,10 @@ def disturbances(run: Measurement) -> list[str]:
 
 def timing_disturbances(timing: Timing, run: Measurement) -> list[str]:
     """Return what disturbed a timing. `run` is any run of the same cell."""
-    return disturbances_in(timing.noises, timing.watched_seconds or timing.seconds, busy_threads(run))
+    if not timing.watched_seconds:
+        return disturbances_in(timing.noises, timing.seconds, busy_threads(run))
+    least_seconds = min(LEAST_SECONDS, LEAST_SHARE_OF_A_TIMING * timing.watched_seconds)
+    return disturbances_in(timing.noises, timing.watched_seconds, busy_threads(run), least_seconds)
 
 
 def trial_disturbances(trial: BatchTrial, device: DeviceResults) -> list[str]:
@@ -149,7 +154,9 @@ def trial_disturbances(trial: BatchTrial, device: DeviceResults) -> list[str]:
     return disturbances_in([trial.noise], trial.seconds, threads)
 
 
-def disturbances_in(noises: list[Noise], seconds: float | None, threads: int) -> list[str]:
+def disturbances_in(
+    noises: list[Noise], seconds: float | None, threads: int, least_seconds: float = LEAST_SECONDS
+) -> list[str]:
     """Return a phrase for each thing that slowed work of so many seconds and threads."""
     if not seconds:
         return []
@@ -160,11 +167,11 @@ def disturbances_in(noises: list[Noise], seconds: float | None, threads: int) ->
     # A job that fills every core suffers from any guest; one with cores to spare, from a busy machine.
     tolerated = max(LEAST_OTHER_CORES, min(BUSY_SHARE * cores, cores - threads))
     found = []
-    if others > max(LEAST_SECONDS, tolerated * seconds):
+    if others > max(least_seconds, tolerated * seconds):
         found.append(f"other processes used {others / seconds:.1f} of its {cores:.0f} cores")
-    if stolen > max(LEAST_SECONDS, STEAL_SHARE * cores * seconds):
+    if stolen > max(least_seconds, STEAL_SHARE * cores * seconds):
         found.append(f"the hypervisor took {stolen / cores / seconds:.0%} of its CPU time")
-    if throttled > max(LEAST_SECONDS, STEAL_SHARE * seconds):
+    if throttled > max(least_seconds, STEAL_SHARE * seconds):
         found.append(f"a CPU quota held it back for {throttled:.1f} s")
     if any(noise.other_gpu_processes for noise in noises):
         found.append("another process was using its GPU")

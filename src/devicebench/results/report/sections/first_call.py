@@ -28,7 +28,7 @@ ROWS: dict[str, Callable[[Probe], str]] = {
     "An unsynchronised clock would claim": lambda probe: duration(probe.unsynchronised_seconds),
     "Copying back": lambda probe: duration(probe.download_seconds),
     "Norm of the product": lambda probe: f"{probe.norm:,.1f}",
-    "Norm in float64": lambda probe: f"{probe.true_norm:,.1f}",
+    "Norm in float64, estimated": lambda probe: f"{probe.true_norm:,.1f}",
     "Relative error": lambda probe: f"{probe.relative_error:.1e}",
     "Peak rate, GFLOP/s": _peak_rates,
 }
