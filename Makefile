@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 CORES ?= 4
+# PYTHON: 3.14 needs a C compiler, and the locked torch has no build for 3.15.
 # STUDY: a study file. TORCH: another torch build, such as cpu or cu126. TORCH_VERSION: another release.
 TORCH_INDEX ?= $(if $(TORCH),https://download.pytorch.org/whl/$(TORCH))
 DATA ?= data
