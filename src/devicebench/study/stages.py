@@ -116,6 +116,11 @@ def _packages(study: Study) -> list[Path]:
     return [study.layout.packages(study.image.key), study.layout.packages_lock(study.image.key)]
 
 
+def _check(study: Study, name: str) -> list[Path]:
+    """Return none for a model that is only forecast, which may be too large to be built here."""
+    return _only_if(not study.is_command(name) and not study.is_only_forecast(name), study.check(name))
+
+
 def _input_records(study: Study) -> list[Path]:
     found = []
     for name, spec in study.experiments.items():
@@ -187,7 +192,7 @@ STAGES = {
     "check": Stage(
         Scope.EXPERIMENT,
         PATTERNS.check("{experiment}", "{key}"),
-        lambda study, name: _only_if(not study.is_command(name), study.check(name)),
+        _check,
         needs=("image", "weights", "prepare"),
         other_patterns=(PATTERNS.inputs("{experiment}", "{key}"),),
         other_files=_input_records,
