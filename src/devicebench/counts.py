@@ -70,6 +70,8 @@ def size_of(row: Any) -> int:
     if dataclasses.is_dataclass(row):
         fields = {field.name: getattr(row, field.name, None) for field in dataclasses.fields(row)}
         return size_of({**fields, **getattr(row, "__dict__", {})})
+    if hasattr(row, "numel"):  # A nested tensor has no shape.
+        return row.numel()
     if hasattr(row, "shape"):
         return math.prod(row.shape)
     if hasattr(row, "getbands"):  # It is one of Pillow's images.

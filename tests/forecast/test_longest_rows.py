@@ -34,8 +34,9 @@ class Row:
         lambda size: {"input_ids": [7] * size},
         lambda size: ["word"] * size,
         lambda size: [3, torch.zeros(size)],
+        lambda size: torch.nested.as_nested_tensor([torch.zeros(2), torch.zeros(size)], layout=torch.jagged),
     ],
-    ids=["dataclass", "image", "array", "tokens", "words", "a label first"],
+    ids=["dataclass", "image", "array", "tokens", "words", "a label first", "nested"],
 )
 def test_the_largest_row_is_found_whatever_it_is_made_of(row_of):
     rows = [row_of(size) for size in (1200, 1100, 1300, 1900, 1000, 1400)]

@@ -38,8 +38,8 @@ def forecasts(comparison: Comparison) -> list[Block]:
         Details("All changes that make it fit or save a tenth", [_changes(outlook)]),
         Details("Each card and precision", [details]),
     ]
-    was_trained = not any(cell.status == "skipped" or cell.was_observed for cell in comparison.cells)
-    if not comparison.cells or not was_trained:  # Then the first screen has the forecast.
+    is_a_script = any(cell.status == "skipped" or cell.was_observed for cell in comparison.cells)
+    if is_a_script or not comparison.cells:  # Then the first screen has the forecast.
         return blocks
     plot = _plot(outlook)
     return [_cards_table(outlook), *([plot] if plot else []), Bullets(_notes(outlook)), *blocks]
