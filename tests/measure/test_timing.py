@@ -25,7 +25,7 @@ from devicebench.results.collect import collect
 from devicebench.results.comparison import comparisons
 from devicebench.results.gate import Outcome, Thresholds, gate
 from devicebench.results.merge import merge
-from devicebench.results.runs import timing_disturbances
+from devicebench.results.runs import phrases, timing_disturbances
 from devicebench.results.tables import tables
 from devicebench.study.devices import Host
 from devicebench.study.prune import prune
@@ -140,7 +140,8 @@ def test_a_brief_timing_sees_a_neighbour_by_its_warm_up_too(other_cores, is_dist
     noise = Noise(core_seconds=4 * 0.16, other_seconds=other_cores * 0.16)
     brief = {"seconds": 0.1, "watched_seconds": 0.16, "noises": [noise]}
     timing = Machine().take(records, 0, 1).model_copy(update=brief)
-    assert timing_disturbances(timing, records.runs[0]) == ["other processes used 0.5 of its 4 cores"] * is_disturbed
+    causes = phrases(timing_disturbances(timing, records.runs[0]))
+    assert causes == ["other processes used 0.5 of its 4 cores"] * is_disturbed
 
 
 def test_the_suggested_budget_usually_settles_it():

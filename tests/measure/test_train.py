@@ -212,7 +212,7 @@ def test_a_busy_neighbour_is_flagged_and_a_quiet_run_is_not(project):
 
     def crowded():
         project.run()
-        return any("other processes" in cause for cause in runs.disturbances(project.records()[0]))
+        return any("other processes" in cause.phrase for cause in runs.disturbances(project.records()[0]))
 
     # Started by a shell that then exits, since our own children would count as part of the run.
     spin = "timeout 60 sh -c 'while :; do :; done' >/dev/null 2>&1 & echo $!"

@@ -204,7 +204,7 @@ def test_each_kind_of_noise(noise, cause):
     (run,) = cell("cpu", "tuned", [1]).runs
     for epoch in run.samples:
         epoch.noise = Noise(core_seconds=4, **noise)
-    assert [cause in text for text in runs.disturbances(run)] == ([True] if cause else [])
+    assert [cause in text for text in runs.phrases(runs.disturbances(run))] == ([True] if cause else [])
 
 
 def test_text_is_no_formula_in_a_spreadsheet():

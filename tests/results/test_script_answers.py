@@ -6,7 +6,7 @@ import invented
 from devicebench.config.cards import Card
 from devicebench.counts import Kernels, Peak
 from devicebench.forecast.forecasts import forecasts_for
-from devicebench.records import ExperimentResults, Results, Sample
+from devicebench.records import ExperimentResults, Noise, Results, Sample
 from devicebench.records.course import Course, Part, Place, RunLength, Unseen
 from devicebench.records.forecast import CountedStep, Trace
 from devicebench.records.observation import LoaderCost, Observation
@@ -105,3 +105,14 @@ def test_no_forecast_is_quicker_than_the_host_and_its_run_holds_the_pauses():
     assert (forecast.limited_by, forecast.host_seconds) == ("host", 0.1) and 0.1 <= forecast.step_seconds.low < 0.101
     between = forecast.run_seconds.value - forecast.total_seconds.value
     assert between == pytest.approx(3 + 10 * (5 + 30 * bare.step_seconds.value))
+
+
+@pytest.mark.parametrize(("other_cores", "is_too_busy"), [(0.3, False), (1.0, True)])
+def test_a_starved_script_gets_no_projection_and_no_advice(other_cores, is_too_busy):
+    """Its 5 s of steps were watched for 20 s, with their pauses."""
+    cell = script_cell(course=Course(length=LENGTH, pauses=[SCORING]), watched_seconds=20)
+    cell.runs[0].samples[0].noise = Noise(core_seconds=4 * 20, other_seconds=other_cores * 20)
+    summary, said = answer_for(cell)
+    assert f"{other_cores} of its 4 cores" in summary.note[0]
+    assert said.headline.lead.startswith("The machine was too busy") == is_too_busy
+    assert ("whole run" in said.headline.text) == bool(said.findings) == (not is_too_busy)

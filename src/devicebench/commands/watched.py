@@ -12,6 +12,7 @@ from devicebench.commands.launch import Launched
 from devicebench.commands.pauses import parts_of, stored_place, summed
 from devicebench.commands.steps import batch_costs, workers_seconds
 from devicebench.commands.wrappers import runs_only
+from devicebench.devices.hardware import allowed_cpus
 from devicebench.records import Noise, Sample
 from devicebench.records.course import Course, Part
 from devicebench.records.observation import LoaderCost, Observation, Precision
@@ -59,6 +60,7 @@ def what_was_seen(reading: Reading, command: Launched, noise: Noise) -> Watched:
     batch_size = analysis.items_per_step and analysis.items_per_step * facts["processes"]
     steps = len(analysis.steady)
     observation = _observation(reading, command, facts)
+    observation.watched_seconds = noise.core_seconds / len(allowed_cpus())
     watched = Watched(
         steady=Sample(
             seconds=analysis.timed_seconds, steps=steps, items=steps * (batch_size or 0), share=steps, noise=noise

@@ -40,6 +40,8 @@ class Observation(Record):
     """The parts of a steady step, by the host's clock."""
     busy_seconds: float | None = None
     """The time that a steady step takes of all cores together, without the loader's workers."""
+    watched_seconds: float | None = None
+    """The time in which noise was measured, which takes in the pauses between steps."""
     loader: LoaderCost | None = None
     workers_memory_bytes: int = 0
     """The part of the peak memory that is the loader's workers'."""

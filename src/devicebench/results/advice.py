@@ -4,7 +4,6 @@ import math
 
 from devicebench.config.limits import MOST_REPEATS
 from devicebench.results import precision, runs
-from devicebench.results.cell import CellFigures
 from devicebench.results.comparison import Comparison
 from devicebench.results.intervals import t_quantile
 from devicebench.results.rounds import FIRST_STAGE
@@ -30,25 +29,16 @@ def timing_advice(comparison: Comparison) -> str | None:
     if error is None:
         return f"The speed-ups have no range yet, as each was timed only once. {remedy}"
     is_absurd = error > ABSURD_ERROR
-    is_disturbed = was_disturbed(comparison.timed)
-    if is_disturbed and is_absurd:
+    was_crowded = comparison.was_crowded(comparison.timed)
+    if was_crowded and is_absurd:
         return f"The machine was too busy to tell how large the speed-ups are. {WHEN_IDLE}"
-    if is_disturbed:
+    if was_crowded:
         return f"The machine was too busy to tell the speed-ups to within {100 * margin:g}%. {WHEN_IDLE} {remedy}"
     if is_absurd:
         return f"The machine was too busy, or the timings too few, to tell how large the speed-ups are. {remedy}"
     # The error is rounded up, so that it never reads as the margin itself.
     percent = math.ceil(100 * error)
     return f"The speed-ups may be off by up to {percent}%, and margin_of_error asks for {100 * margin:g}%. {remedy}"
-
-
-def was_disturbed(cells: list[CellFigures]) -> bool:
-    """Return whether a disturbed sample counts for any of these cells."""
-    for cell in cells:
-        for sample in cell.counted:
-            if sample.disturbances:
-                return True
-    return False
 
 
 def _remedy(comparison: Comparison) -> str:

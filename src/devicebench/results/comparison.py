@@ -1,13 +1,16 @@
 """The comparison of one experiment's cells with each other."""
 
+import math
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property
 from statistics import geometric_mean
 
+from devicebench.devices.kinds import KINDS
 from devicebench.records import ExperimentResults, Measurement, Results
 from devicebench.results import machines, runs, serving
 from devicebench.results.cell import CellFigures
+from devicebench.results.crowding import Entrant, explains_lead
 from devicebench.results.intervals import Estimate, difference, paired_difference, paired_ratio, ratio
 from devicebench.results.learning import different_loss
 from devicebench.results.length import Length
@@ -186,13 +189,31 @@ class Comparison:
         return sorted(sound or self.timed, key=lambda cell: geometric_mean(self.samples(cell)))
 
     def clearly_faster(self, fast: CellFigures, slow: CellFigures) -> bool:
-        """Return whether one cell beats another by more than noise and the margin.
+        """Return whether one cell beats another by more than noise, the margin and other work can explain.
 
         The interval is widened as in Hsu's comparisons with the best. A wrong cell can win only by beating the one
         that is truly fastest, so only the comparisons with that one count, however the cell was picked.
         """
-        low = self.ratio(slow, fast, max(1, len(self.timed) - 1)).low
-        return low is not None and low > MARGIN
+        lead, low, _ = self.ratio(slow, fast, max(1, len(self.timed) - 1))
+        return low is not None and low > MARGIN and not self.other_work_explains(fast, slow, lead)
+
+    def other_work_explains(self, fast: CellFigures, slow: CellFigures, lead: float) -> bool:
+        """Return whether other work could give one cell a lead of this size over another."""
+        return explains_lead(self._entrant(fast), self._entrant(slow), lead)
+
+    def was_crowded(self, cells: list[CellFigures]) -> bool:
+        """Return whether other work disturbed a sample that counts for any of these cells."""
+        return any(sample.was_crowded for cell in cells for sample in self.measure.counted(cell))
+
+    def was_starved(self, cell: CellFigures) -> bool:
+        """Return whether other work took cores that a timed CPU needed, in all of its samples.
+
+        An accelerator is never said to be: it needs few of its threads, and a process that shares it may be idle.
+        """
+        return not KINDS[cell.device.kind].is_accelerator and math.isinf(self._entrant(cell).slowdown)
+
+    def _entrant(self, cell: CellFigures) -> Entrant:
+        return Entrant(cell, self.measure.counted(cell))
 
     @cached_property
     def leaders(self) -> list[CellFigures]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from devicebench.results.cell import CellFigures
 from devicebench.results.notes import Note, notes_on
+from devicebench.results.samples import TimedSample
 from devicebench.results.serving import Served
 
 
@@ -24,6 +25,8 @@ class Measure(NamedTuple):
     notes: Callable[[CellFigures], list[Note]] = notes_on
     dates: Callable[[CellFigures], list[datetime]] = _run_dates
     """The dates on which the samples were taken, as far as they are known."""
+    counted: Callable[[CellFigures], list[TimedSample]] = lambda cell: cell.counted
+    """The timed samples behind the amounts, with what disturbed them."""
 
 
 EPOCH_TIME = Measure(lambda cell: f"time per {cell.length.epoch_name}", lambda cell: cell.epoch_times, by_round=True)
@@ -40,4 +43,5 @@ def latency(batch_size: int) -> Measure:
         lambda cell: Served(cell, batch_size).median_times,
         notes=lambda cell: Served(cell, batch_size).notes,
         dates=lambda cell: [process.date for process in cell.records.inference],
+        counted=lambda cell: [repeat.sample() for repeat in Served(cell, batch_size).repeats],
     )

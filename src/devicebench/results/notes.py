@@ -156,7 +156,7 @@ def _timing_details(cell: CellFigures) -> Iterator[str]:
         yield "evaluation only: no training was timed"
     for run in cell.runs:
         is_left_out = cell.rounds and RoundKey("repeat", run.repeat) not in cell.rounds
-        causes = runs.disturbances(run)
+        causes = runs.phrases(runs.disturbances(run))
         if is_left_out and causes:
             yield f"repeat {run.repeat} is left out of its speed, as {' and '.join(causes)}"
     if cell.records.timings and cell.why_timings_mislead:

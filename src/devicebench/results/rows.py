@@ -105,7 +105,7 @@ class RunRow(CellRow):
     def note(self) -> str:
         length = self.cell.length
         resumed = [f"resumed after {length.unit} {length.end_of(epoch)}" for epoch in self.run.resumed_after]
-        return "; ".join([*runs.disturbances(self.run), *resumed])
+        return "; ".join([*runs.phrases(runs.disturbances(self.run)), *resumed])
 
     def total_seconds_if(self, status: str) -> float | None:
         if not runs.has_total(self.run) or self.run.status != status:
@@ -136,7 +136,7 @@ class TimingRow(CellRow):
     def disturbances(self) -> list[str]:
         if not self.cell.any_run:
             return []
-        return runs.timing_disturbances(self.timing, self.cell.any_run)
+        return runs.phrases(runs.timing_disturbances(self.timing, self.cell.any_run))
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The figures of one run."""
 
+import math
 from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
@@ -13,6 +14,13 @@ LEAST_SECONDS = 0.1
 """The kernel counts in hundredths of a second, so less than this may be rounding."""
 LEAST_SHARE_OF_A_TIMING = 0.4
 """The same for a timing that is too short for that. A false alarm there costs only one more timing."""
+STARVING_CORES = 0.5
+"""Other work that takes more than this of the cores that a job needs can slow it without bound.
+
+Its threads then wait for each other on one core: one busy core of two has made a step take 27 times as long.
+"""
+MILD_SLOWDOWN = 2.0
+"""The most that less work costs a job, as where it shares a core's two hardware threads."""
 
 
 class TargetHit(NamedTuple):
@@ -20,6 +28,14 @@ class TargetHit(NamedTuple):
 
     epoch: int
     seconds: float
+
+
+class Disturbance(NamedTuple):
+    """Something that slowed a measurement."""
+
+    phrase: str
+    worst_slowdown: float = 1.0
+    """The most by which an idle machine could be faster. A quota or a hot card would slow that one too."""
 
 
 def _counted(run: Measurement) -> list[Sample]:
@@ -133,11 +149,14 @@ def busy_threads(run: Measurement) -> int:
     return run.hardware.threads * run.processes
 
 
-def disturbances(run: Measurement) -> list[str]:
-    return disturbances_in([sample.noise for sample in run.samples], train_seconds(run), busy_threads(run))
+def disturbances(run: Measurement) -> list[Disturbance]:
+    seconds = train_seconds(run)
+    if run.observation and run.observation.watched_seconds:
+        seconds = run.observation.watched_seconds
+    return disturbances_in([sample.noise for sample in run.samples], seconds, busy_threads(run))
 
 
-def timing_disturbances(timing: Timing, run: Measurement) -> list[str]:
+def timing_disturbances(timing: Timing, run: Measurement) -> list[Disturbance]:
     """Return what disturbed a timing. `run` is any run of the same cell."""
     if not timing.watched_seconds:
         return disturbances_in(timing.noises, timing.seconds, busy_threads(run))
@@ -145,7 +164,7 @@ def timing_disturbances(timing: Timing, run: Measurement) -> list[str]:
     return disturbances_in(timing.noises, timing.watched_seconds, busy_threads(run), least_seconds)
 
 
-def trial_disturbances(trial: BatchTrial, device: DeviceResults) -> list[str]:
+def trial_disturbances(trial: BatchTrial, device: DeviceResults) -> list[Disturbance]:
     if not trial.hardware:
         return []
     threads = trial.hardware.threads
@@ -156,8 +175,8 @@ def trial_disturbances(trial: BatchTrial, device: DeviceResults) -> list[str]:
 
 def disturbances_in(
     noises: list[Noise], seconds: float | None, threads: int, least_seconds: float = LEAST_SECONDS
-) -> list[str]:
-    """Return a phrase for each thing that slowed work of so many seconds and threads."""
+) -> list[Disturbance]:
+    """Return each thing that slowed work of so many seconds and threads."""
     if not seconds:
         return []
     cores = sum(noise.core_seconds for noise in noises) / seconds
@@ -166,15 +185,22 @@ def disturbances_in(
     throttled = sum(noise.throttled_seconds or 0 for noise in noises)
     # A job that fills every core suffers from any guest; one with cores to spare, from a busy machine.
     tolerated = max(LEAST_OTHER_CORES, min(BUSY_SHARE * cores, cores - threads))
+    slowdown = MILD_SLOWDOWN
+    if (others + stolen) / seconds > max(0, cores - threads) + STARVING_CORES:
+        slowdown = math.inf
     found = []
     if others > max(least_seconds, tolerated * seconds):
-        found.append(f"other processes used {others / seconds:.1f} of its {cores:.0f} cores")
+        found.append(Disturbance(f"other processes used {others / seconds:.1f} of its {cores:.0f} cores", slowdown))
     if stolen > max(least_seconds, STEAL_SHARE * cores * seconds):
-        found.append(f"the hypervisor took {stolen / cores / seconds:.0%} of its CPU time")
+        found.append(Disturbance(f"the hypervisor took {stolen / cores / seconds:.0%} of its CPU time", slowdown))
     if throttled > max(least_seconds, STEAL_SHARE * seconds):
-        found.append(f"a CPU quota held it back for {throttled:.1f} s")
+        found.append(Disturbance(f"a CPU quota held it back for {throttled:.1f} s"))
     if any(noise.other_gpu_processes for noise in noises):
-        found.append("another process was using its GPU")
+        found.append(Disturbance("another process was using its GPU", math.inf))
     if any(noise.gpu_throttled for noise in noises):
-        found.append("its GPU slowed down for heat or power")
+        found.append(Disturbance("its GPU slowed down for heat or power"))
     return found
+
+
+def phrases(found: list[Disturbance]) -> list[str]:
+    return [disturbance.phrase for disturbance in found]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from devicebench.records import Hardware, Latencies, Measurement, Timing
+from devicebench.results.runs import Disturbance, phrases
 
 WIDE_SPREAD = 0.2
 MEASURE_AGAIN = "run with --forceall to measure all again"
@@ -19,8 +20,17 @@ class TimedSample(NamedTuple):
     number: int
     seconds: float
     """The time of an epoch, or the median time of a request."""
-    disturbances: list[str]
+    disturbances: list[Disturbance]
     record: Measurement | Timing | Latencies
+
+    @property
+    def worst_slowdown(self) -> float:
+        return max((disturbance.worst_slowdown for disturbance in self.disturbances), default=1.0)
+
+    @property
+    def was_crowded(self) -> bool:
+        """A sample was crowded if other work disturbed it."""
+        return self.worst_slowdown > 1
 
 
 class LeftOut(NamedTuple):
@@ -78,11 +88,12 @@ class SampleSet:
         sentences = []
         for sample in self.samples:
             if sample.kind == "repeat" and sample.disturbances:
-                sentences.append(f"repeat {sample.number} was disturbed: {' and '.join(sample.disturbances)}")
+                causes = " and ".join(phrases(sample.disturbances))
+                sentences.append(f"repeat {sample.number} was disturbed: {causes}")
         timings = [sample for sample in self.samples if sample.kind == "timing"]
         disturbed = [timing for timing in timings if timing.disturbances]
         if disturbed:
-            causes = " and ".join(disturbed[-1].disturbances)
+            causes = " and ".join(phrases(disturbed[-1].disturbances))
             sentences.append(f"{len(disturbed)} of its {len(timings)} timings stayed disturbed: {causes}")
         return sentences
 

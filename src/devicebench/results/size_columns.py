@@ -3,7 +3,7 @@
 from devicebench.results.columns import KEYS, MEMORY_LIMIT, UNIT, Column, with_interval
 from devicebench.results.comparison import Comparison
 from devicebench.results.rows import ServedRow, TrialRow
-from devicebench.results.runs import trial_disturbances
+from devicebench.results.runs import phrases, trial_disturbances
 
 STATUS = "`ok`, `out_of_memory`, or `failed` for any other cause."
 CAUSE = "The reason why it is not `ok`."
@@ -31,7 +31,7 @@ BATCHES: list[Column[TrialRow]] = [
     Column("hardware", lambda row: row.trial.hardware and row.trial.hardware.label, "The hardware that it ran on."),
     Column(
         "disturbed",
-        lambda row: " and ".join(trial_disturbances(row.trial, row.cell.device)) or None,
+        lambda row: " and ".join(phrases(trial_disturbances(row.trial, row.cell.device))) or None,
         "Anything else that went on and makes the trial's speed unreliable.",
     ),
 ]

@@ -12,7 +12,7 @@ from devicebench.results.comparison import Comparison
 from devicebench.results.notes import FLAG, NoteKind, texts
 from devicebench.results.report import fit, overview, script_answer, serving
 from devicebench.results.report.blocks import Answer
-from devicebench.results.report.contest import CLOSE, Contest
+from devicebench.results.report.contest import CLOSE, Contest, Standing
 from devicebench.results.report.labels import (
     Prices,
     imposed_limits,
@@ -37,21 +37,12 @@ def answer(comparison: Comparison, prices: Prices) -> Answer:
     if any(cell.status == "skipped" for cell in comparison.cells):
         return _answer_without_times(comparison)
     contest = Contest(comparison)
-    sentences = []
-    headline_is_about_tuning = contest.is_about_modes and len(comparison.timed) == 2
-    if not headline_is_about_tuning:
-        sentences += _tuning(comparison)
-    sentences += [*_cheapest(comparison, prices), *_scaling(comparison), *_target(comparison)]
-    sentences += _unused_cores(comparison)
-    advice = timing_advice(comparison)
-    headline = TrainingVerdict(contest, prices).headline()
-    if advice and not headline.blames_the_machine:
-        sentences.append(advice)
+    sentences = _after_the_verdict(contest, prices)
     sentences += imposed_limits({cell.records.device: cell.device for cell in comparison.cells})
     findings = fit.finding(comparison), serving.finding(comparison, prices), Outlook(comparison).finding()
     return Answer(
         title=comparison.name,
-        headline=headline,
+        headline=TrainingVerdict(contest, prices).headline(),
         table=overview.table(comparison, prices),
         hardware=overview.hardware(comparison),
         chart=overview.chart(comparison),
@@ -60,6 +51,23 @@ def answer(comparison: Comparison, prices: Prices) -> Answer:
         findings=[finding for finding in findings if finding],
         warnings=[*_failures(comparison), *serving.unserved(comparison), *_warnings(comparison)],
     )
+
+
+def _after_the_verdict(contest: Contest, prices: Prices) -> list[str]:
+    """Return the sentences on what else the times show. On a machine that was too busy they show nothing."""
+    comparison = contest.comparison
+    if contest.standing is Standing.TOO_BUSY:
+        return []
+    sentences = []
+    headline_is_about_tuning = contest.is_about_modes and len(comparison.timed) == 2
+    if not headline_is_about_tuning:
+        sentences += _tuning(comparison)
+    sentences += [*_cheapest(comparison, prices), *_scaling(comparison), *_target(comparison)]
+    sentences += _unused_cores(comparison)
+    advice = timing_advice(comparison)
+    if advice:
+        sentences.append(advice)
+    return sentences
 
 
 def _observed_answer(comparison: Comparison, prices: Prices) -> Answer:

@@ -93,7 +93,6 @@ class Headline:
     lead: str
     rest: str
     tone: Tone
-    blames_the_machine: bool = False
 
     @property
     def text(self) -> str:

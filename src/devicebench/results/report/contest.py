@@ -10,16 +10,20 @@ from devicebench.results.report.words import times
 
 CLOSE = 1.1
 """A larger lead that the intervals do not confirm is an open question, and no tie."""
+WIDE = 1.5
+"""An interval that spans more than this factor may hide a real lead."""
 
 
 class Standing(Enum):
     ALONE = auto()
-    """There is only one contender."""
+    """There is at most one contender."""
     WIN = auto()
     TIE = auto()
     """Several contenders have about the same speed."""
     GUESS = auto()
     """One contender is well ahead, but noise could explain its lead."""
+    TOO_BUSY = auto()
+    """Other work has disturbed the leaders so much that their times say nothing."""
 
 
 @dataclass
@@ -64,13 +68,36 @@ class Contest:
 
     @property
     def standing(self) -> Standing:
-        if len(self.contenders) == 1:
+        if len(self.contenders) == 1 and self.comparison.was_starved(self.best) and not self.best.parity_failed:
+            return Standing.TOO_BUSY
+        if len(self.contenders) < 2:
             return Standing.ALONE
         if not self._unbeaten:
             return Standing.WIN
+        if self._was_too_busy():
+            return Standing.TOO_BUSY
         if len(self.tied) > 1:
             return Standing.TIE
         return Standing.GUESS
+
+    def _was_too_busy(self) -> bool:
+        comparison, best, rival = self.comparison, self.best, self.rival
+        if best.parity_failed or rival.parity_failed:
+            return False  # That is the graver news, and the headline must give it.
+        lead, low, high = comparison.ratio(rival, best)
+        if low and high and high / low > WIDE and comparison.was_crowded([best, rival]):
+            return True
+        if lead >= CLOSE:
+            return comparison.other_work_explains(best, rival, lead)
+        # A tie is false if other work has taken away the lead of either.
+        return comparison.other_work_explains(best, rival, CLOSE) or comparison.other_work_explains(rival, best, CLOSE)
+
+    @property
+    def question(self) -> str:
+        """What a machine that was too busy could not tell."""
+        if len(self.contenders) == 1:
+            return "how fast it is"
+        return "which is the fastest"
 
     def lead(self, cell: CellFigures, other: CellFigures, other_name: str) -> str:
         """Return words such as '2.00x (1.96 to 2.05) as fast as cpu'. Only a win is called 'as fast'."""

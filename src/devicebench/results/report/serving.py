@@ -19,8 +19,11 @@ def finding(comparison: Comparison, prices: Prices) -> Finding | None:
         return Finding(TOPIC, "It was not measured, as no batch size could be served.")
     smallest, largest = sizes[0], sizes[-1]
     at_smallest, at_largest = comparison.serving[smallest], comparison.serving[largest]
+    if Contest(at_largest).standing is Standing.TOO_BUSY:
+        sentences = [fastest(comparison.serving[size], size) for size in sorted({smallest, largest})]
+        return Finding(TOPIC, " ".join(sentences))
     subject = name(at_largest, at_largest.ranking[0])
-    if len(at_smallest.timed) == 1 and subject == name(at_smallest, at_smallest.ranking[0]):
+    if Contest(at_smallest).standing is Standing.ALONE and subject == name(at_smallest, at_smallest.ranking[0]):
         subject = "it"
     start = f"At batch {largest:,}"
     if largest == smallest:
@@ -37,6 +40,8 @@ def fastest(at_size: Comparison, size: int) -> str:
     answers = f"answers in {duration(Served(contest.best, size).p50_seconds)}"
     if contest.standing is Standing.ALONE:
         return f"{start} {best} {answers}."
+    if contest.standing is Standing.TOO_BUSY:
+        return f"{start} the machine was too busy to tell {contest.question}."
     lead = contest.lead(contest.best, contest.rival, name(at_size, contest.rival))
     if contest.standing is Standing.WIN:
         return f"{start} {best} is the fastest: it {answers}, {lead}."

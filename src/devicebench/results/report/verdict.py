@@ -6,16 +6,13 @@ from itertools import permutations
 from typing import Any, NamedTuple
 
 from devicebench.config.experiment import MODES
-from devicebench.results.advice import WHEN_IDLE, was_disturbed
+from devicebench.results.advice import WHEN_IDLE
 from devicebench.results.cell import CellFigures, by_device
 from devicebench.results.comparison import Comparison
 from devicebench.results.report.blocks import Headline, Tone
-from devicebench.results.report.contest import Contest, Standing
+from devicebench.results.report.contest import WIDE, Contest, Standing
 from devicebench.results.report.labels import Prices, name, run_time
 from devicebench.results.report.words import number, score, series
-
-WIDE = 1.5
-"""A tie whose interval spans more than this factor may hide a real lead."""
 
 
 class Quality(NamedTuple):
@@ -72,19 +69,11 @@ class TrainingVerdict:
             return self._alone()
         if standing is Standing.WIN:
             return self._win()
-        if self._was_too_busy():
-            lead = "The machine was too busy to tell which is the fastest."
-            return Headline(lead, WHEN_IDLE, Tone.OPEN, blames_the_machine=True)
+        if standing is Standing.TOO_BUSY:
+            return Headline(f"The machine was too busy to tell {self.contest.question}.", WHEN_IDLE, Tone.OPEN)
         if standing is Standing.TIE:
             return self._tie()
         return self._guess()
-
-    def _was_too_busy(self) -> bool:
-        """Return whether other work has disturbed the two leaders so much that their ratio says nothing."""
-        best, rival = self.contest.best, self.contest.rival
-        ratio = self.comparison.ratio(rival, best)
-        is_wide = ratio.low and ratio.high and ratio.high / ratio.low > WIDE
-        return bool(is_wide) and was_disturbed([best, rival]) and not (best.parity_failed or rival.parity_failed)
 
     def _untrained(self) -> Headline:
         cells, metric = self.comparison.cells, self.comparison.metric
