@@ -41,6 +41,7 @@ def outcome(*cells):
     [
         pytest.param([beside(cpu(30), 1), beside(cpu(1, "one"), 1, threads=1)], id="one thread had a core to spare"),
         pytest.param([beside(cpu(30), 4), beside(cpu(1, "one"), 4, threads=1)], id="no core to spare"),
+        pytest.param([beside(cpu(3), 1, repeats=[0, 2]), cpu(1, "other")], id="one sample missed the neighbour"),
         pytest.param([beside(cpu(30), 1), beside(gpu(1), 1)], id="a starved CPU against a GPU"),
         pytest.param([beside(cpu(1.5), 0.3), gpu(1)], id="a small lead over a CPU with a light load"),
         pytest.param([beside(gpu(3, "shared"), 0, other_gpu_processes=1), gpu(1)], id="a shared card"),
@@ -61,7 +62,7 @@ def test_what_other_work_could_explain_is_not_a_verdict(cells):
         pytest.param([beside(gpu(1), 2, threads=1), beside(cpu(3), 2, threads=1)], id="cores to spare"),
         pytest.param([beside(cpu(1), 1), beside(cpu(1.5, "one"), 1, threads=1)], id="the winner suffered more"),
         pytest.param([beside(cpu(1, mode="tuned"), 1), beside(cpu(1.5), 1)], id="modes of one device"),
-        pytest.param([gpu(1), beside(cpu(1.5), 1, repeats=[0, 2])], id="as slow in its quiet repeat"),
+        pytest.param([gpu(1), beside(cpu(1.5), 1, repeats=[1])], id="as slow in its quiet repeats"),
         pytest.param([gpu(1), beside(gpu(1.5, "hot"), 0, gpu_throttled=True)], id="a hot card"),
     ],
 )

@@ -206,7 +206,7 @@ class Comparison:
         return any(sample.was_crowded for cell in cells for sample in self.measure.counted(cell))
 
     def was_starved(self, cell: CellFigures) -> bool:
-        """Return whether other work took cores that a timed CPU needed, in all of its samples.
+        """Return whether other work took cores that a timed CPU needed, in most of its samples.
 
         An accelerator is never said to be: it needs few of its threads, and a process that shares it may be idle.
         """

@@ -1,6 +1,6 @@
 """The rule that says whether other work on the machine could have caused one cell's lead over another."""
 
-from statistics import geometric_mean
+from statistics import geometric_mean, median_high
 from typing import NamedTuple
 
 from devicebench.results import runs
@@ -16,15 +16,16 @@ class Entrant(NamedTuple):
 
     @property
     def slowdown(self) -> float:
-        """The most by which other work may have slowed it. Where some samples had peace, they show how much."""
+        """The most by which other work may have slowed it. If half of its samples had peace, they show how much."""
+        if self.was_mostly_crowded:
+            return median_high(sample.worst_slowdown for sample in self.samples if sample.was_crowded)
         in_peace = [sample.seconds for sample in self.samples if not sample.was_crowded]
-        if in_peace:
-            return geometric_mean(sample.seconds for sample in self.samples) / geometric_mean(in_peace)
-        return max(sample.worst_slowdown for sample in self.samples)
+        return geometric_mean(sample.seconds for sample in self.samples) / geometric_mean(in_peace)
 
     @property
-    def had_no_peace(self) -> bool:
-        return all(sample.was_crowded for sample in self.samples)
+    def was_mostly_crowded(self) -> bool:
+        """A few samples that seem to have had peace prove nothing, as a short timing can miss its neighbour."""
+        return sum(sample.was_crowded for sample in self.samples) > len(self.samples) / 2
 
 
 def explains_lead(fast: Entrant, slow: Entrant, lead: float) -> bool:
@@ -37,6 +38,8 @@ def explains_lead(fast: Entrant, slow: Entrant, lead: float) -> bool:
 
 def _suffered_as_much(fast: Entrant, slow: Entrant) -> bool:
     """Return whether the faster cell bore at least the same load. The more threads wait for a core, the worse."""
-    if not fast.had_no_peace or fast.slowdown < slow.slowdown or fast.cell.device.kind != slow.cell.device.kind:
+    if fast.cell.device.kind != slow.cell.device.kind:
+        return False
+    if not fast.was_mostly_crowded or fast.slowdown < slow.slowdown:
         return False
     return runs.busy_threads(fast.cell.runs[0]) >= runs.busy_threads(slow.cell.runs[0])
