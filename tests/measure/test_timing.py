@@ -25,6 +25,7 @@ from devicebench.results.collect import collect
 from devicebench.results.comparison import comparisons
 from devicebench.results.gate import Outcome, Thresholds, gate
 from devicebench.results.merge import merge
+from devicebench.results.rounds import samples_by_round
 from devicebench.results.runs import phrases, timing_disturbances
 from devicebench.results.tables import tables
 from devicebench.study.devices import Host
@@ -142,6 +143,16 @@ def test_a_brief_timing_sees_a_neighbour_by_its_warm_up_too(other_cores, is_dist
     timing = Machine().take(records, 0, 1).model_copy(update=brief)
     causes = phrases(timing_disturbances(timing, records.runs[0]))
     assert causes == ["other processes used 0.5 of its 4 cores"] * is_disturbed
+
+
+@pytest.mark.parametrize(("other_cores", "is_disturbed"), [(0.1, False), (0.3, True)])
+def test_a_light_load_that_no_brief_timing_sees_shows_in_their_sum(other_cores, is_disturbed):
+    (records,) = planned("a2").cells
+    noise = Noise(core_seconds=4 * 0.16, other_seconds=other_cores * 0.16)
+    brief = {"seconds": 0.1, "watched_seconds": 0.16, "noises": [noise]}
+    timings = [Machine().take(records, number, 1).model_copy(update=brief) for number in range(3)]
+    samples = samples_by_round(records.runs, timings).values()
+    assert [sample.was_crowded for sample in samples if sample.kind == "timing"] == [is_disturbed] * 3
 
 
 def test_the_suggested_budget_usually_settles_it():

@@ -34,11 +34,11 @@ def samples_by_round(repeats: list[Measurement], timings: list[Timing]) -> dict[
         seconds = runs.epoch_seconds(run)
         if seconds:
             samples.append(TimedSample("repeat", run.repeat, seconds, runs.disturbances(run), run))
-    hardware_label = repeats[0].hardware.label
-    for timing in timings:
-        if timing.hardware.label == hardware_label:
-            causes = runs.timing_disturbances(timing, repeats[0])
-            samples.append(TimedSample("timing", timing.round, timing.epoch_seconds, causes, timing))
+    alike = [timing for timing in timings if timing.hardware.label == repeats[0].hardware.label]
+    steady_causes = runs.steady_disturbances(alike, repeats[0])
+    for timing in alike:
+        causes = runs.timing_disturbances(timing, repeats[0]) or steady_causes
+        samples.append(TimedSample("timing", timing.round, timing.epoch_seconds, causes, timing))
     return {RoundKey(sample.kind, sample.number): sample for sample in samples}
 
 

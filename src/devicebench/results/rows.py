@@ -134,6 +134,9 @@ class TimingRow(CellRow):
 
     @property
     def disturbances(self) -> list[str]:
+        for sample in self.cell.samples.values():
+            if sample.record is self.timing:
+                return runs.phrases(sample.disturbances)
         if not self.cell.any_run:
             return []
         return runs.phrases(runs.timing_disturbances(self.timing, self.cell.any_run))

@@ -164,6 +164,14 @@ def timing_disturbances(timing: Timing, run: Measurement) -> list[Disturbance]:
     return disturbances_in(timing.noises, timing.watched_seconds, busy_threads(run), least_seconds)
 
 
+def steady_disturbances(timings: list[Timing], run: Measurement) -> list[Disturbance]:
+    """Return what shows only in the sum of the timings that seem undisturbed. One is too short to see a light load."""
+    seem_quiet = [timing for timing in timings if not timing_disturbances(timing, run)]
+    noises = [noise for timing in seem_quiet for noise in timing.noises]
+    seconds = sum(timing.watched_seconds or timing.seconds for timing in seem_quiet)
+    return disturbances_in(noises, seconds, busy_threads(run))
+
+
 def trial_disturbances(trial: BatchTrial, device: DeviceResults) -> list[Disturbance]:
     if not trial.hardware:
         return []
