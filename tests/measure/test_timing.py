@@ -25,7 +25,7 @@ from devicebench.results.collect import collect
 from devicebench.results.comparison import comparisons
 from devicebench.results.gate import Outcome, Thresholds, gate
 from devicebench.results.merge import merge
-from devicebench.results.rounds import samples_by_round
+from devicebench.results.rounds import disagreement, samples_by_round
 from devicebench.results.runs import phrases, timing_disturbances
 from devicebench.results.tables import tables
 from devicebench.study.devices import Host
@@ -155,6 +155,14 @@ def test_a_light_load_that_no_brief_timing_sees_shows_in_their_sum(other_cores, 
     assert [sample.was_crowded for sample in samples if sample.kind == "timing"] == [is_disturbed] * 3
 
 
+def test_timings_under_a_light_load_are_still_checked_against_whole_epochs():
+    (records,) = planned("a2").cells
+    noise = Noise(core_seconds=4 * 0.16, other_seconds=0.3 * 0.16)
+    too_fast = {"epoch_seconds": records.runs[0].epochs[0].seconds / 4, "watched_seconds": 0.16, "noises": [noise]}
+    timings = [Machine().take(records, number, 1).model_copy(update=too_fast) for number in range(3)]
+    assert disagreement(samples_by_round(records.runs, timings)) == pytest.approx(0.25, rel=0.1)
+
+
 def test_the_suggested_budget_usually_settles_it():
     machine, settled = Machine(noise=0.1), []
     for _ in range(30):
@@ -206,12 +214,10 @@ def test_a_disturbed_repeat_is_made_up_for():
     assert "repeat 0 is left out" in comparison.note(fast)
 
 
-def test_a_neighbour_that_is_always_busy_leaves_a_doubtful_answer():
+def test_a_neighbour_that_is_always_busy_leaves_no_winner():
     comparison = Machine(noise=0, disturbs=lambda count: True).study(planned("a2", "b1", repeats=1))
     assert sum(each.timings_retaken for each in comparison.cells) == 1
-    assert comparison.winner is comparison.cells[1] and "5 of its 5 timings stayed" in comparison.note(
-        comparison.winner
-    )
+    assert comparison.winner is None and "5 of its 5 timings stayed" in comparison.note(comparison.cells[1])
     assert all(map(comparison.is_doubtful, comparison.cells))
 
 

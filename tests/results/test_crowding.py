@@ -47,6 +47,9 @@ def outcome(*cells):
         pytest.param([beside(gpu(3, "shared"), 0, other_gpu_processes=1), gpu(1)], id="a shared card"),
         pytest.param([beside(cpu(1), 1), beside(cpu(1.01, "one"), 1, threads=1)], id="a tie"),
         pytest.param([beside(cpu(1), 1)], id="alone"),
+        pytest.param([beside(cpu(1), 0.6), beside(cpu(10, "b"), 3.5)], id="both starved"),
+        pytest.param([cpu(1), cpu(1.01, "b"), beside(cpu(1.3, "c"), 2)], id="a starved third"),
+        pytest.param([gpu(1), cpu(1.5), beside(cpu(30, mode="tuned"), 2)], id="a starved mode"),
     ],
 )
 def test_what_other_work_could_explain_is_not_a_verdict(cells):
@@ -61,7 +64,8 @@ def test_what_other_work_could_explain_is_not_a_verdict(cells):
         pytest.param([beside(gpu(1), 0.3), beside(cpu(3), 0.3)], id="a large lead over a light load"),
         pytest.param([beside(gpu(1), 2, threads=1), beside(cpu(3), 2, threads=1)], id="cores to spare"),
         pytest.param([beside(cpu(1), 1), beside(cpu(1.5, "one"), 1, threads=1)], id="the winner suffered more"),
-        pytest.param([beside(cpu(1, mode="tuned"), 1), beside(cpu(1.5), 1)], id="modes of one device"),
+        pytest.param([beside(cpu(1, mode="tuned"), 0.3), beside(cpu(1.5), 0.3)], id="modes of one device"),
+        pytest.param([beside(cpu(1), 0.6), beside(gpu(10), 0.6)], id="a GPU needs few of its threads"),
         pytest.param([gpu(1), beside(cpu(1.5), 1, repeats=[1])], id="as slow in its quiet repeats"),
         pytest.param([gpu(1), beside(gpu(1.5, "hot"), 0, gpu_throttled=True)], id="a hot card"),
     ],
@@ -69,6 +73,12 @@ def test_what_other_work_could_explain_is_not_a_verdict(cells):
 def test_a_lead_that_other_work_cannot_explain_stands(cells):
     winner, said = outcome(*cells)
     assert winner is cells[0] and BUSY not in said.headline.text
+
+
+def test_modes_on_one_shared_card_keep_their_winner():
+    tuned = cell("gpu", "tuned", around(1), gpus=1)
+    winner, _ = outcome(*(beside(each, 0, other_gpu_processes=1) for each in (gpu(3), tuned)))
+    assert winner is tuned
 
 
 def test_a_card_alone_keeps_its_figures_beside_a_process_that_may_be_idle():

@@ -107,6 +107,13 @@ def test_no_forecast_is_quicker_than_the_host_and_its_run_holds_the_pauses():
     assert between == pytest.approx(3 + 10 * (5 + 30 * bare.step_seconds.value))
 
 
+def test_a_script_that_was_starved_on_one_device_says_so_first():
+    starved = script_cell(step=3, watched_seconds=20)
+    starved.runs[0].samples[0].noise = Noise(core_seconds=4 * 20, other_seconds=20)
+    _, said = answer_for(starved, script_cell("one"))
+    assert said.headline.lead.startswith("The machine was too busy")
+
+
 @pytest.mark.parametrize(("other_cores", "is_too_busy"), [(0.3, False), (1.0, True)])
 def test_a_starved_script_gets_no_projection_and_no_advice(other_cores, is_too_busy):
     """Its 5 s of steps were watched for 20 s, with their pauses."""

@@ -1,12 +1,10 @@
 """The comparison of one experiment's cells with each other."""
 
-import math
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property
 from statistics import geometric_mean
 
-from devicebench.devices.kinds import KINDS
 from devicebench.records import ExperimentResults, Measurement, Results
 from devicebench.results import machines, runs, serving
 from devicebench.results.cell import CellFigures
@@ -206,11 +204,8 @@ class Comparison:
         return any(sample.was_crowded for cell in cells for sample in self.measure.counted(cell))
 
     def was_starved(self, cell: CellFigures) -> bool:
-        """Return whether other work took cores that a timed CPU needed, in most of its samples.
-
-        An accelerator is never said to be: it needs few of its threads, and a process that shares it may be idle.
-        """
-        return not KINDS[cell.device.kind].is_accelerator and math.isinf(self._entrant(cell).slowdown)
+        """Return whether other work took cores that a timed CPU needed, in most of its samples."""
+        return self._entrant(cell).was_starved
 
     def _entrant(self, cell: CellFigures) -> Entrant:
         return Entrant(cell, self.measure.counted(cell))

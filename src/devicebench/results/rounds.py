@@ -37,14 +37,15 @@ def samples_by_round(repeats: list[Measurement], timings: list[Timing]) -> dict[
     alike = [timing for timing in timings if timing.hardware.label == repeats[0].hardware.label]
     steady_causes = runs.steady_disturbances(alike, repeats[0])
     for timing in alike:
-        causes = runs.timing_disturbances(timing, repeats[0]) or steady_causes
-        samples.append(TimedSample("timing", timing.round, timing.epoch_seconds, causes, timing))
+        own_causes = runs.timing_disturbances(timing, repeats[0])
+        causes = own_causes or steady_causes
+        samples.append(TimedSample("timing", timing.round, timing.epoch_seconds, causes, timing, not own_causes))
     return {RoundKey(sample.kind, sample.number): sample for sample in samples}
 
 
 def disagreement(samples: dict[RoundKey, TimedSample]) -> float | None:
-    """Return the timings' ratio to the repeats if the two disagree. Disturbed samples prove nothing."""
-    quiet = [sample for sample in samples.values() if not sample.disturbances]
+    """Return the timings' ratio to the repeats if the two disagree. Clearly disturbed samples prove nothing."""
+    quiet = [sample for sample in samples.values() if sample.seems_quiet or not sample.disturbances]
     repeats = [sample.seconds for sample in quiet if sample.kind == "repeat"]
     timings = [sample.seconds for sample in quiet if sample.kind == "timing"]
     if not repeats or not timings:

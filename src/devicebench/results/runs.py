@@ -1,6 +1,6 @@
 """The figures of one run."""
 
-import math
+from enum import Enum, auto
 from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
@@ -19,8 +19,6 @@ STARVING_CORES = 0.5
 
 Its threads then wait for each other on one core: one busy core of two has made a step take 27 times as long.
 """
-MILD_SLOWDOWN = 2.0
-"""The most that less work costs a job, as where it shares a core's two hardware threads."""
 
 
 class TargetHit(NamedTuple):
@@ -30,12 +28,20 @@ class TargetHit(NamedTuple):
     seconds: float
 
 
+class Hindrance(Enum):
+    LIGHT_LOAD = auto()
+    HEAVY_LOAD = auto()
+    """Other work took cores that the job needed."""
+    SHARED_CARD = auto()
+    OWN_LIMIT = auto()
+    """A quota or a hot card, which would slow an idle machine too."""
+
+
 class Disturbance(NamedTuple):
     """Something that slowed a measurement."""
 
     phrase: str
-    worst_slowdown: float = 1.0
-    """The most by which an idle machine could be faster. A quota or a hot card would slow that one too."""
+    hindrance: Hindrance
 
 
 def _counted(run: Measurement) -> list[Sample]:
@@ -193,20 +199,20 @@ def disturbances_in(
     throttled = sum(noise.throttled_seconds or 0 for noise in noises)
     # A job that fills every core suffers from any guest; one with cores to spare, from a busy machine.
     tolerated = max(LEAST_OTHER_CORES, min(BUSY_SHARE * cores, cores - threads))
-    slowdown = MILD_SLOWDOWN
+    load = Hindrance.LIGHT_LOAD
     if (others + stolen) / seconds > max(0, cores - threads) + STARVING_CORES:
-        slowdown = math.inf
+        load = Hindrance.HEAVY_LOAD
     found = []
     if others > max(least_seconds, tolerated * seconds):
-        found.append(Disturbance(f"other processes used {others / seconds:.1f} of its {cores:.0f} cores", slowdown))
+        found.append(Disturbance(f"other processes used {others / seconds:.1f} of its {cores:.0f} cores", load))
     if stolen > max(least_seconds, STEAL_SHARE * cores * seconds):
-        found.append(Disturbance(f"the hypervisor took {stolen / cores / seconds:.0%} of its CPU time", slowdown))
+        found.append(Disturbance(f"the hypervisor took {stolen / cores / seconds:.0%} of its CPU time", load))
     if throttled > max(least_seconds, STEAL_SHARE * seconds):
-        found.append(Disturbance(f"a CPU quota held it back for {throttled:.1f} s"))
+        found.append(Disturbance(f"a CPU quota held it back for {throttled:.1f} s", Hindrance.OWN_LIMIT))
     if any(noise.other_gpu_processes for noise in noises):
-        found.append(Disturbance("another process was using its GPU", math.inf))
+        found.append(Disturbance("another process was using its GPU", Hindrance.SHARED_CARD))
     if any(noise.gpu_throttled for noise in noises):
-        found.append(Disturbance("its GPU slowed down for heat or power"))
+        found.append(Disturbance("its GPU slowed down for heat or power", Hindrance.OWN_LIMIT))
     return found
 
 

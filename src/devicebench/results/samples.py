@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from devicebench.records import Hardware, Latencies, Measurement, Timing
-from devicebench.results.runs import Disturbance, phrases
+from devicebench.results.runs import Disturbance, Hindrance, phrases
 
 WIDE_SPREAD = 0.2
 MEASURE_AGAIN = "run with --forceall to measure all again"
@@ -22,15 +22,13 @@ class TimedSample(NamedTuple):
     """The time of an epoch, or the median time of a request."""
     disturbances: list[Disturbance]
     record: Measurement | Timing | Latencies
-
-    @property
-    def worst_slowdown(self) -> float:
-        return max((disturbance.worst_slowdown for disturbance in self.disturbances), default=1.0)
+    seems_quiet: bool = False
+    """It is a timing that shows no disturbance by itself. Any that it has were seen in the sum of several."""
 
     @property
     def was_crowded(self) -> bool:
         """A sample was crowded if other work disturbed it."""
-        return self.worst_slowdown > 1
+        return any(disturbance.hindrance is not Hindrance.OWN_LIMIT for disturbance in self.disturbances)
 
 
 class LeftOut(NamedTuple):

@@ -66,37 +66,43 @@ class Contest:
         close = [cell for cell in self._unbeaten if self.comparison.ratio(cell, self.best).value < CLOSE]
         return [self.best, *close]
 
-    @property
+    @cached_property
     def standing(self) -> Standing:
-        if len(self.contenders) == 1 and self.comparison.was_starved(self.best) and not self.best.parity_failed:
+        # A failed parity check is the graver news, and the headline must give it.
+        if self.contenders and not self.best.parity_failed and self._was_too_busy():
             return Standing.TOO_BUSY
         if len(self.contenders) < 2:
             return Standing.ALONE
         if not self._unbeaten:
             return Standing.WIN
-        if self._was_too_busy():
-            return Standing.TOO_BUSY
         if len(self.tied) > 1:
             return Standing.TIE
         return Standing.GUESS
 
     def _was_too_busy(self) -> bool:
-        comparison, best, rival = self.comparison, self.best, self.rival
-        if best.parity_failed or rival.parity_failed:
-            return False  # That is the graver news, and the headline must give it.
-        lead, low, high = comparison.ratio(rival, best)
-        if low and high and high / low > WIDE and comparison.was_crowded([best, rival]):
+        if len(self.contenders) == 1:
+            return self.comparison.was_starved(self.best)
+        others = self.comparison.leaders[1:]
+        if not self.is_about_modes:
+            others = [cell for cell in others if cell.records.device != self.best.records.device]
+        return any(map(self._is_hidden_by_other_work, others))
+
+    def _is_hidden_by_other_work(self, other: CellFigures) -> bool:
+        """Return whether other work hides how a cell that is not clearly beaten compares with the best one."""
+        comparison, best = self.comparison, self.best
+        lead, low, high = comparison.ratio(other, best)
+        if low and high and high / low > WIDE and comparison.was_crowded([best, other]):
             return True
         if lead >= CLOSE:
-            return comparison.other_work_explains(best, rival, lead)
+            return comparison.other_work_explains(best, other, lead)
         # A tie is false if other work has taken away the lead of either.
-        return comparison.other_work_explains(best, rival, CLOSE) or comparison.other_work_explains(rival, best, CLOSE)
+        return comparison.other_work_explains(best, other, CLOSE) or comparison.other_work_explains(other, best, CLOSE)
 
     @property
     def question(self) -> str:
         """What a machine that was too busy could not tell."""
         if len(self.contenders) == 1:
-            return "how fast it is"
+            return "how fast the model is"
         return "which is the fastest"
 
     def lead(self, cell: CellFigures, other: CellFigures, other_name: str) -> str:

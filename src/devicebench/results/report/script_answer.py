@@ -28,10 +28,13 @@ def headline(comparison: Comparison) -> Headline:
     if not comparison.ranking:
         return Headline("It failed on every device.", "", Tone.BAD)
     cell = comparison.ranking[0]
-    if comparison.was_starved(cell):
+    contest = Contest(comparison)
+    if contest.standing is Standing.TOO_BUSY:
         step = f"A step took {duration(cell.step_seconds)} on {_name(comparison, cell)}"
-        rest = f"{step}, which may be many times too long. {WHEN_IDLE} {_memory(cell)}"
-        return Headline("The machine was too busy to time it.", rest, Tone.OPEN)
+        if comparison.was_starved(cell):
+            step += ", which may be many times too long"
+        lead = f"The machine was too busy to tell {contest.question}."
+        return Headline(lead, f"{WHEN_IDLE} {step}. {_memory(cell)}", Tone.OPEN)
     is_clear = not comparison.is_doubtful(cell) and cell.runs[0].course.is_whole
     lead = f"A step takes {duration(cell.step_seconds)} on {_name(comparison, cell)},"
     return Headline(lead, f"{_whole_run(cell)}. {_memory(cell)}", Tone.CLEAR if is_clear else Tone.OPEN)
@@ -40,7 +43,7 @@ def headline(comparison: Comparison) -> Headline:
 def sentences(comparison: Comparison) -> list[str]:
     if not comparison.ranking:
         return []
-    if comparison.was_starved(comparison.ranking[0]):
+    if Contest(comparison).standing is Standing.TOO_BUSY:
         return [*_differences(comparison), *_limits(comparison)]
     best = comparison.ranking[0].runs[0]
     return [*_lead(comparison), *_differences(comparison), *_between(best), *_limits(comparison)]
@@ -48,7 +51,7 @@ def sentences(comparison: Comparison) -> list[str]:
 
 def findings(comparison: Comparison) -> list[Finding]:
     """Return where the time goes on the fastest device, and what to change."""
-    if not comparison.ranking or comparison.was_starved(comparison.ranking[0]):
+    if not comparison.ranking or Contest(comparison).standing is Standing.TOO_BUSY:
         return []
     run = comparison.ranking[0].runs[0]
     texts = {
@@ -128,8 +131,6 @@ def _lead(comparison: Comparison) -> list[str]:
     contest = Contest(comparison)
     if contest.standing is Standing.ALONE:
         return []
-    if contest.standing is Standing.TOO_BUSY:
-        return [f"The machine was too busy to tell which device is the fastest. {WHEN_IDLE}"]
     lead = contest.lead(contest.best, contest.rival, _name(comparison, contest.rival))
     if contest.standing is Standing.WIN:
         return [f"Its steps are {lead}."]
