@@ -35,9 +35,9 @@ def samples_by_round(repeats: list[Measurement], timings: list[Timing]) -> dict[
         if seconds:
             samples.append(TimedSample("repeat", run.repeat, seconds, runs.disturbances(run), run))
     alike = [timing for timing in timings if timing.hardware.label == repeats[0].hardware.label]
-    steady_causes = runs.steady_disturbances(alike, repeats[0])
-    for timing in alike:
-        own_causes = runs.timing_disturbances(timing, repeats[0])
+    judged = [(timing, runs.timing_disturbances(timing, repeats[0])) for timing in alike]
+    steady_causes = runs.steady_disturbances([timing for timing, causes in judged if not causes], repeats[0])
+    for timing, own_causes in judged:
         causes = own_causes or steady_causes
         samples.append(TimedSample("timing", timing.round, timing.epoch_seconds, causes, timing, not own_causes))
     return {RoundKey(sample.kind, sample.number): sample for sample in samples}

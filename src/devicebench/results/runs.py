@@ -171,10 +171,9 @@ def timing_disturbances(timing: Timing, run: Measurement) -> list[Disturbance]:
 
 
 def steady_disturbances(timings: list[Timing], run: Measurement) -> list[Disturbance]:
-    """Return what shows only in the sum of the timings that seem undisturbed. One is too short to see a light load."""
-    seem_quiet = [timing for timing in timings if not timing_disturbances(timing, run)]
-    noises = [noise for timing in seem_quiet for noise in timing.noises]
-    seconds = sum(timing.watched_seconds or timing.seconds for timing in seem_quiet)
+    """Return what shows in the sum of these timings. One alone is too short to see a light load."""
+    noises = [noise for timing in timings for noise in timing.noises]
+    seconds = sum(timing.watched_seconds or timing.seconds for timing in timings)
     return disturbances_in(noises, seconds, busy_threads(run))
 
 

@@ -71,18 +71,19 @@ def _after_the_verdict(contest: Contest, prices: Prices) -> list[str]:
 
 
 def _observed_answer(comparison: Comparison, prices: Prices) -> Answer:
+    contest = Contest(comparison)
     forecast = None
     if Outlook(comparison).forecasts:
         forecast = replace(forecast_answer(comparison), title=f"{comparison.name}, forecast for a GPU")
     return Answer(
         title=comparison.name,
-        headline=script_answer.headline(comparison),
+        headline=script_answer.headline(contest),
         table=script_answer.table(comparison, prices),
         hardware=overview.hardware(comparison),
         chart=overview.chart(comparison),
         alarms=_alarms(comparison),
-        sentences=[*script_answer.sentences(comparison), *_cheapest(comparison, prices), *_unused_cores(comparison)],
-        findings=script_answer.findings(comparison),
+        sentences=[*script_answer.sentences(contest), *_cheapest(comparison, prices), *_unused_cores(comparison)],
+        findings=script_answer.findings(contest),
         warnings=[*_failures(comparison), *_skipped(comparison), *_warnings(comparison)],
         forecast=forecast,
     )

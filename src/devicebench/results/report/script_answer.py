@@ -24,11 +24,11 @@ MOST_REMEDIES = 2
 NEARLY_ALL = 0.9
 
 
-def headline(comparison: Comparison) -> Headline:
+def headline(contest: Contest) -> Headline:
+    comparison = contest.comparison
     if not comparison.ranking:
         return Headline("It failed on every device.", "", Tone.BAD)
     cell = comparison.ranking[0]
-    contest = Contest(comparison)
     if contest.standing is Standing.TOO_BUSY:
         step = f"A step took {duration(cell.step_seconds)} on {_name(comparison, cell)}"
         if comparison.was_starved(cell):
@@ -40,20 +40,21 @@ def headline(comparison: Comparison) -> Headline:
     return Headline(lead, f"{_whole_run(cell)}. {_memory(cell)}", Tone.CLEAR if is_clear else Tone.OPEN)
 
 
-def sentences(comparison: Comparison) -> list[str]:
+def sentences(contest: Contest) -> list[str]:
+    comparison = contest.comparison
     if not comparison.ranking:
         return []
-    if Contest(comparison).standing is Standing.TOO_BUSY:
+    if contest.standing is Standing.TOO_BUSY:
         return [*_differences(comparison), *_limits(comparison)]
     best = comparison.ranking[0].runs[0]
-    return [*_lead(comparison), *_differences(comparison), *_between(best), *_limits(comparison)]
+    return [*_lead(contest), *_differences(comparison), *_between(best), *_limits(comparison)]
 
 
-def findings(comparison: Comparison) -> list[Finding]:
+def findings(contest: Contest) -> list[Finding]:
     """Return where the time goes on the fastest device, and what to change."""
-    if not comparison.ranking or Contest(comparison).standing is Standing.TOO_BUSY:
+    if not contest.contenders or contest.standing is Standing.TOO_BUSY:
         return []
-    run = comparison.ranking[0].runs[0]
+    run = contest.best.runs[0]
     texts = {
         "Where the time goes": _shares(run),
         "What to change": " ".join(_advice(run, remedy) for remedy in remedies(run)[:MOST_REMEDIES]),
@@ -127,11 +128,10 @@ def _memory(cell: CellFigures) -> str:
     return f"It needs {size}."
 
 
-def _lead(comparison: Comparison) -> list[str]:
-    contest = Contest(comparison)
+def _lead(contest: Contest) -> list[str]:
     if contest.standing is Standing.ALONE:
         return []
-    lead = contest.lead(contest.best, contest.rival, _name(comparison, contest.rival))
+    lead = contest.lead(contest.best, contest.rival, _name(contest.comparison, contest.rival))
     if contest.standing is Standing.WIN:
         return [f"Its steps are {lead}."]
     if len(contest.best.runs) == 1:
